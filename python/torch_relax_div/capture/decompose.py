@@ -1,0 +1,46 @@
+"""Traces one node into simpler ones, with torch's decompositions."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from .program import mutates, recorded
+
+
+@cache
+def torch_decomposition(operator: OpOverload) -> Callable[..., Any] | None:
+    """A composite operator's own body, which is what eager runs, or else torch's rewrite of it."""
+    if operator._can_decompose():
+        return operator.decompose
+    return decomposition_table.get(operator)
+
+
+def trace(node: fx.Node, decomposition: Callable[..., Any], mode: FakeTensorMode) -> fx.GraphModule:
+    """A functional graph that computes `node` from `node.all_input_nodes`."""
+    inputs = node.all_input_nodes
+
+    def call(*values: Any) -> Any:
+        given = dict(zip(inputs, values))
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
+        result = decomposition(*args, **kwargs)
+        if result is NotImplemented:
+            raise NotImplementedError("torch does not decompose these arguments")
+        return result
+
+    with mode, enable_python_dispatcher(), torch.no_grad():
+        # Two nodes can hold one fake tensor, and tracing tells its inputs apart by identity.
+        values = [v.detach() if isinstance(v, torch.Tensor) else v for v in recorded(inputs)]
+        graph = make_fx(call)(*values)
+        if any(map(mutates, graph.graph.nodes)):
+            graph = make_fx(dispatch_functionalize(call, FunctionalTensorMode()))(*values)
+    graph.graph.eliminate_dead_code()
+    return graph

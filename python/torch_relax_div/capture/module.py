@@ -1,0 +1,107 @@
+"""Exports a module or a function, and reads off how it is called."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from ..dtypes import tvm_name
+from ..runtime.signature import Dimension, Input, Signature, leaves_by_path
+from .program import Program
+
+_PLAIN = (bool, int, float, str, type(None))
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]):
+        super().__init__()
+        self.forward = function
+
+
+def as_module(model: Any) -> torch.nn.Module:
+    if isinstance(model, torch.nn.Module):
+        return model
+    if not callable(model):
+        raise TypeError(
+            f"expected a module, a function or an ExportedProgram, got {type(model).__name__}"
+        )
+    return _Function(model)
+
+
+def export(
+    model: Any, args: Any, kwargs: dict[str, Any] | None, dynamic_shapes: Any
+) -> ExportedProgram:
+    """`model` itself if it is exported already."""
+    if isinstance(model, ExportedProgram):
+        if args is not None or kwargs is not None or dynamic_shapes is not None:
+            raise TypeError("an ExportedProgram takes no example arguments or dynamic_shapes")
+        return model
+    if args is None and kwargs is None:
+        raise TypeError("give example arguments, as in compile(model, (x,))")
+    if not isinstance(args, tuple | list | None):
+        raise TypeError(f"args must be a tuple of example arguments, got {type(args).__name__}")
+    # Export would take a tensor that is given twice for one input.
+    examples = pytree.tree_map_only(
+        (torch.Tensor, np.ndarray), _own_copy, (tuple(args or ()), kwargs or {})
+    )
+    return torch.export.export(as_module(model), *examples, dynamic_shapes=dynamic_shapes)
+
+
+def _own_copy(value: Any) -> torch.Tensor:
+    return (
+        torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value.detach().clone()
+    )
+
+
+def _dimension(program: Program, size: Any) -> int | Dimension:
+    if isinstance(size, int) or size.node.expr.is_Integer:
+        return int(size)
+    lower, upper = program.size_range(size.node.expr)
+    return Dimension(str(size.node.expr), lower or 0, upper)
+
+
+def signature(program: Program, model: Any) -> Signature:
+    """Only `model`, if it is not exported, tells the order and defaults of keyword arguments."""
+    exported = program.exported
+    args, kwargs = pytree.tree_unflatten(program.user_inputs, exported.call_spec.in_spec)
+    recorded = exported.module_call_graph[0].signature
+    names = (recorded and recorded.forward_arg_names) or [f"argument{i}" for i in range(len(args))]
+    positional, defaults = list(names[: len(args)]), {}
+    if not isinstance(model, ExportedProgram):
+        parameters = inspect.signature(as_module(model).forward).parameters.values()
+        declared = [
+            p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
+        positional += declared[len(positional) :]
+        defaults = {p.name: p.default for p in parameters if type(p.default) in _PLAIN}
+
+    paths = {}
+    for name, value in [*zip(positional, args), *kwargs.items()]:
+        paths.update({node: path for path, node in leaves_by_path(name, value).items()})
+    inputs = []
+    for node in program.user_inputs:
+        fake = node.meta.get("val")
+        if isinstance(fake, torch.Tensor):
+            shape = [_dimension(program, size) for size in fake.shape]
+            inputs.append(
+                Input(
+                    paths[node], tvm_name(fake.dtype), shape, is_mutated=node in program.mutations
+                )
+            )
+        elif isinstance(fake, torch.SymInt):
+            lower, upper = program.size_range(fake.node.expr)
+            inputs.append(
+                Input(
+                    paths[node],
+                    integer=Dimension(
+                        str(fake.node.expr), -(2**63) if lower is None else lower, upper
+                    ),
+                )
+            )
+        else:
+            inputs.append(Input(paths[node], value=fake))
+    return Signature(inputs, positional, defaults)

@@ -1,0 +1,208 @@
+"""An ExportedProgram as a functional graph with its inputs and outputs sorted by role."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensorMode
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
+
+from ..errors import TranslationError
+from .guards import saved_guards
+
+aten = torch.ops.aten
+
+# Their schemas do not say that they update the running statistics, if the named argument is true.
+_UPDATES_STATISTICS = {
+    aten.batch_norm.default: "training",
+    aten.native_batch_norm.default: "training",
+    aten._batch_norm_impl_index.default: "training",
+    aten.instance_norm.default: "use_input_stats",
+}
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter, buffer or constant tensor of the program."""
+
+    node: fx.Node
+    name: str
+    tensor: torch.Tensor
+    is_parameter: bool
+
+
+@dataclass(frozen=True)
+class Program:
+    exported: ExportedProgram
+    fake_mode: FakeTensorMode
+    default_dtype: torch.dtype
+    user_inputs: list[fx.Node]  # With those whose Python value is baked into the graph.
+    examples: list[Any]  # One for each user input, or none.
+    state: list[Weight]  # The weights that the program writes to.
+    weights: list[Weight]  # The others.
+    user_outputs: list[int]  # Positions among the graph's outputs.
+    mutations: dict[fx.Node, int]  # From a written input or weight to its new value's position.
+    guards: dict[sympy.Basic, bool]  # True once taken.
+    admits_small_sizes: bool = False  # Whether a lower bound of 2 lets 0 and 1 pass.
+
+    @property
+    def graph_module(self) -> fx.GraphModule:
+        return self.exported.graph_module
+
+    def take_guards(self) -> list[sympy.Basic]:
+        """The guards that no earlier call returned. Tracing a decomposition can add some."""
+        if self.fake_mode.shape_env is not None:
+            for guard in self.fake_mode.shape_env.guards:
+                self.guards.setdefault(guard.expr, False)
+        new = [guard for guard, taken in self.guards.items() if not taken]
+        self.guards.update(dict.fromkeys(new, True))
+        return new
+
+    def twin_inputs(self) -> list[tuple[fx.Node, fx.Node]]:
+        """Each unused input whose example was the very tensor of a used one, with that one."""
+        examples = list(zip(self.user_inputs, self.examples))
+        used = {id(x): node for node, x in examples if isinstance(x, torch.Tensor) and node.users}
+        return [(node, used[id(x)]) for node, x in examples if not node.users and id(x) in used]
+
+    def size_range(self, symbol: sympy.Symbol) -> tuple[int | None, int | None]:
+        """The integer bounds that the program was exported for; None where there is none."""
+        bounds = self.exported.range_constraints.get(symbol)
+        if bounds is None or not symbol.is_integer:
+            return None, None
+        lower, upper = (
+            int(bound) if isinstance(bound, sympy.Integer) and abs(bound) < 2**62 else None
+            for bound in (bounds.lower, bounds.upper)
+        )
+        return 0 if self.admits_small_sizes and lower == 2 else lower, upper
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
+
+
+def recorded(argument: Any) -> Any:
+    """`argument` with each node replaced by the fake value that torch recorded for it."""
+    return fx.node.map_arg(argument, lambda node: node.meta.get("val"))
+
+
+def leaves(value: Any) -> list[Any]:
+    return pytree.tree_leaves(value)
+
+
+def schema_arguments(operator: OpOverload, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument of a call, in the schema's order: by position, then name, then default."""
+    return {
+        formal.name: args[at] if at < len(args) else kwargs.get(formal.name, formal.default_value)
+        for at, formal in enumerate(operator._schema.arguments)
+    }
+
+
+def mutates(node: fx.Node) -> bool:
+    if node.target in _UPDATES_STATISTICS:
+        arguments = schema_arguments(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
+        return arguments[_UPDATES_STATISTICS[node.target]] and arguments["running_mean"] is not None
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def _all_nodes(graph_module: fx.GraphModule) -> Iterator[fx.Node]:
+    for module in graph_module.modules():
+        if isinstance(module, fx.GraphModule):
+            yield from module.graph.nodes
+
+
+def _recorded_default_dtype(graph_module: fx.GraphModule) -> torch.dtype:
+    """The default dtype at export, which shows where floats come from no float and no `dtype`."""
+    for node in _all_nodes(graph_module):
+        result = node.meta.get("val")
+        if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
+            continue
+        if not (isinstance(result, torch.Tensor) and result.is_floating_point()):
+            continue
+        if node.target.overloadpacket is not aten.float_power and not any(
+            isinstance(argument, torch.dtype)
+            or (isinstance(argument, torch.Tensor) and argument.is_floating_point())
+            or (isinstance(argument, torch.Tensor) and argument.is_complex())
+            for argument in leaves(recorded((node.args, node.kwargs)))
+        ):
+            return result.dtype
+    return torch.get_default_dtype()
+
+
+def _is_functional(graph_module: fx.GraphModule) -> bool:
+    """An autocast region counts as an effect: its casts are not in the graph yet."""
+    return not any(
+        mutates(node) or node.target is torch.ops.higher_order.wrap_with_autocast
+        for node in _all_nodes(graph_module)
+    )
+
+
+def _fake_mode(exported: ExportedProgram) -> FakeTensorMode:
+    values = leaves([node.meta.get("val") for node in exported.graph.nodes])
+    return detect_fake_mode(values) or FakeTensorMode(shape_env=ShapeEnv())
+
+
+def capture(exported: ExportedProgram) -> Program:
+    if not isinstance(exported, ExportedProgram):
+        raise TypeError(
+            f"expected a torch.export.ExportedProgram, got {type(exported).__name__}; "
+            "make one with torch.export.export(module, args)"
+        )
+    dtype = _recorded_default_dtype(exported.graph_module)
+    examples = leaves(exported.example_inputs or ())
+    guards = saved_guards(exported, _fake_mode(exported).shape_env)
+    if not _is_functional(exported.graph_module):
+        with default_dtype(dtype), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch warns itself.
+            exported = exported.run_decompositions({})
+
+    signature = exported.graph_signature
+    tensors = {**exported.state_dict, **exported.constants}
+    user_inputs, weights = [], []
+    for node, spec in zip(exported.graph.find_nodes(op="placeholder"), signature.input_specs):
+        if spec.kind is InputKind.USER_INPUT:
+            user_inputs.append(node)
+        elif spec.target is not None and isinstance(tensor := tensors[spec.target], torch.Tensor):
+            weights.append(Weight(node, spec.target, tensor, spec.kind is InputKind.PARAMETER))
+        else:
+            raise TranslationError(f"input {node.name} is a {spec.kind.name}, not a tensor")
+
+    inputs_by_name = {node.name: node for node in user_inputs}
+    weights_by_name = {weight.name: weight.node for weight in weights}
+    user_outputs, written = [], {}
+    for position, output in enumerate(signature.output_specs):
+        if output.kind is OutputKind.USER_INPUT_MUTATION:
+            written[inputs_by_name[str(output.target)]] = position
+        elif output.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
+            written[weights_by_name[str(output.target)]] = position
+        else:
+            user_outputs.append(position)
+    state = [weight for weight in weights if weight.node in written]
+    order = [*user_inputs, *(weight.node for weight in state)]
+    return Program(
+        exported=exported,
+        fake_mode=_fake_mode(exported),
+        default_dtype=dtype,
+        user_inputs=user_inputs,
+        examples=examples,
+        state=state,
+        weights=[weight for weight in weights if weight.node not in written],
+        user_outputs=user_outputs,
+        mutations={node: written[node] for node in order if node in written},
+        guards=dict.fromkeys(guards, False),
+    )

@@ -1,0 +1,33 @@
+"""Names and classes of the dtypes that can be translated."""
+
+import torch
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+SUPPORTED = (torch.bool, *INTEGERS, *FLOATS)
+
+
+def tvm_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+_BY_NAME = {tvm_name(dtype): dtype for dtype in SUPPORTED}
+
+
+def torch_dtype(name: object) -> torch.dtype:
+    """The torch dtype for a TVM dtype or its name."""
+    return _BY_NAME[str(name)]
+
+
+def computation_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that torch does the arithmetic of `dtype` in."""
+    return torch.float32 if dtype in HALVES else dtype
+
+
+def wrap_scalar(value: bool | int | float, dtype: torch.dtype) -> bool | int | float:
+    """A Python operand as torch's binary operators see it: rounded or wrapped, never refused."""
+    exact = torch.float64 if isinstance(value, float) else torch.int64
+    if isinstance(value, int) and value >= 2**63:
+        exact = torch.uint64
+    return torch.tensor(value, dtype=exact, device="cpu").to(dtype).item()

@@ -1,0 +1,172 @@
+"""Arithmetic, comparisons, and logical and bitwise operators on two operands."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from tvm import tirx
+
+from ..tir import scalar
+from ..tir.code import load
+from ..tir.scalar import like, select
+from ..translator import arithmetic
+from ._prelude import (
+    Operand,
+    R,
+    Scalar,
+    Tensor,
+    Translator,
+    Unsupported,
+    aten,
+    converter,
+    decomposition,
+    dtype_of,
+    prims,
+)
+
+
+def _scaled(t: Translator, x: Tensor, alpha: Operand) -> Tensor:
+    if isinstance(alpha, int | float) and alpha == 1:
+        return x
+    return arithmetic.multiply(t, x, t.scalar(alpha, dtype_of(x)))
+
+
+def _combine(
+    t: Translator, operation: Callable[..., Tensor], a: Operand, b: Operand, alpha: Operand
+) -> Tensor:
+    a, b = t._promote_binary_operands(a, b)
+    dtype = dtype_of(a)
+    if dtype is not torch.bool and not (isinstance(alpha, int | float) and alpha == 1):
+        alpha = t.widen(t.scalar(alpha, dtype))
+    return t.cast(operation(t, t.widen(a), _scaled(t, t.widen(b), alpha)), dtype)
+
+
+@converter(aten.add.Tensor, aten.add.Scalar, prims.add.default)
+def add(t: Translator, a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
+    return _combine(t, arithmetic.add, a, b, alpha)
+
+
+@converter(aten.sub.Tensor, aten.sub.Scalar, aten.subtract.Tensor, aten.subtract.Scalar)
+@converter(prims.sub.default)
+def sub(t: Translator, a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
+    return _combine(t, arithmetic.subtract, a, b, alpha)
+
+
+@converter(aten.rsub.Tensor, aten.rsub.Scalar)
+def rsub(t: Translator, a: Operand, b: Operand, alpha: Operand) -> Tensor:
+    return sub(t, b, a, alpha)
+
+
+@converter(aten.mul.Tensor, aten.mul.Scalar, aten.multiply.Tensor, aten.multiply.Scalar)
+@converter(prims.mul.default)
+def mul(t: Translator, a: Operand, b: Operand) -> Tensor:
+    return t.scale(partial(arithmetic.multiply, t), *t._promote_binary_operands(a, b), b)
+
+
+def _compare(operator: Callable[..., Any], t: Translator, a: Operand, b: Operand) -> Tensor:
+    return arithmetic.compare(t, operator, *t._promote_binary_operands(a, b))
+
+
+for _name, _operator in {
+    "eq": R.equal,
+    "ne": R.not_equal,
+    "lt": R.less,
+    "le": R.less_equal,
+    "gt": R.greater,
+    "ge": R.greater_equal,
+}.items():
+    _packet = getattr(aten, _name)
+    converter(_packet.Tensor, _packet.Scalar, getattr(prims, _name))(partial(_compare, _operator))
+
+
+def _bitwise(operator: Callable[..., Any], t: Translator, a: Operand, b: Operand) -> Tensor:
+    return t.binary(operator, *t._promote_binary_operands(a, b))
+
+
+def _logical(operator: Callable[..., Any], t: Translator, a: Tensor, b: Tensor) -> Tensor:
+    # TVM simplifies its logical operators as if comparisons could not meet NaN.
+    return t.binary(operator, t.cast(a, torch.bool), t.cast(b, torch.bool))
+
+
+for _name, _operator in {"and": R.bitwise_and, "or": R.bitwise_or, "xor": R.bitwise_xor}.items():
+    _packet, _method = getattr(aten, f"bitwise_{_name}"), getattr(aten, f"__{_name}__")
+    converter(
+        _packet.Tensor, _packet.Scalar, _packet.Scalar_Tensor, _method.Tensor, _method.Scalar
+    )(partial(_bitwise, _operator))
+    converter(getattr(prims, f"bitwise_{_name}"))(partial(_bitwise, _operator))
+    converter(getattr(aten, f"logical_{_name}").default)(partial(_logical, _operator))
+
+
+def _shift(t: Translator, a: Operand, b: Operand, *, left: bool) -> Tensor:
+    a, b = t._promote_binary_operands(a, b)
+    dtype = dtype_of(a)
+    width = dtype.itemsize * 8
+
+    def shift(x: Scalar, amount: Scalar) -> Scalar:
+        # C leaves other amounts undefined; torch shifts every bit out.
+        valid = (amount >= 0) & (amount < width)
+        if left:
+            return select(valid, x << (amount & (width - 1)), 0)
+        return x >> select(valid, amount, like(amount, width - dtype.is_signed))
+
+    wide = torch.promote_types(dtype, torch.int32)
+    return t.cast(t.wrapped(t.pointwise("shift", shift, t.cast(a, wide), t.cast(b, wide))), dtype)
+
+
+converter(aten.bitwise_left_shift, aten.__lshift__.Tensor, aten.__lshift__.Scalar)(
+    partial(_shift, left=True)
+)
+converter(aten.bitwise_right_shift, aten.__rshift__.Tensor, aten.__rshift__.Scalar)(
+    partial(_shift, left=False)
+)
+
+
+def _float_function(
+    name: str, function: Callable[..., Scalar], t: Translator, a: Operand, b: Operand
+) -> Tensor:
+    a, b = t._true_division_operands(a, b)
+    return t.cast(t.pointwise(name, function, t.widen(a), t.widen(b)), dtype_of(a))
+
+
+for _name in ("atan2", "hypot"):
+    converter(getattr(aten, _name).default)(
+        partial(_float_function, _name, partial(scalar.libm, _name))
+    )
+converter(aten.copysign.Tensor, aten.copysign.Scalar)(
+    partial(_float_function, "copysign", scalar.copy_sign)
+)
+
+
+@converter(aten.nextafter.default)
+def nextafter(t: Translator, a: Tensor, b: Tensor) -> Tensor:
+    a, b = t._promote_binary_operands(a, b)
+    if dtype_of(a).itemsize < 4:
+        raise Unsupported("nextafter is not translated for 16-bit floats")
+    return t.pointwise("nextafter", partial(scalar.libm, "nextafter"), a, b)
+
+
+@converter(aten.gcd.default, prims.gcd.default)
+def gcd(t: Translator, a: Tensor, b: Tensor) -> Tensor:
+    (a, b), shape = t.align(*t._promote_binary_operands(a, b))
+
+    def write(code: Any, first: Any, second: Any, result: Any) -> None:
+        with code.lanes(shape) as at:
+            x, y = (code.cell(tirx.abs(load(source, at))) for source in (first, second))
+            with code.repeat_while(x.value != 0):
+                # The smallest integer has no magnitude, so -1 can turn up, and dividing by it traps.
+                rest = code.bind(tirx.truncmod(y.value, select(x.value.equal(-1), 1, x.value)))
+                y.set(x.value)
+                x.set(rest)
+            code.store(result, at, y.value)
+
+    operands = [t.broadcast_to(a, shape), t.broadcast_to(b, shape)]
+    return t.procedure("gcd", write, operands, [(shape, dtype_of(a))])[0]
+
+
+@decomposition(aten.lcm.default)
+def lcm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    dtype = torch.result_type(a, b)
+    a, b = (x.to(dtype).to(torch.promote_types(dtype, torch.int32)) for x in (a, b))
+    divisor = torch.gcd(a, b)
+    return (a.div(divisor + (divisor == 0), rounding_mode="trunc") * b).abs().to(dtype)

@@ -1,0 +1,112 @@
+"""Matrix products and distances."""
+
+from typing import Any
+
+import torch
+
+from ..dtypes import computation_dtype, tvm_name
+from ..tir.scalar import replaced
+from ..translator import arithmetic
+from ._prelude import (
+    EagerRaises,
+    Operand,
+    R,
+    Tensor,
+    Translator,
+    aten,
+    converter,
+    decomposition,
+    dtype_of,
+    rank_of,
+    shape_of,
+)
+
+_LONGEST_FLOAT32_PRODUCT = 16384  # TVM adds the terms one by one, so a longer float32 sum drifts.
+
+
+def require_one_dtype(*tensors: Tensor | None) -> None:
+    """Export lets mixed dtypes through."""
+    dtypes = list(dict.fromkeys(dtype_of(x) for x in tensors if x is not None))
+    if len(dtypes) > 1:
+        raise EagerRaises(f"eager PyTorch raises: the operands are {dtypes[0]} and {dtypes[1]}")
+    if dtypes[0] is torch.bool:
+        raise EagerRaises("eager PyTorch raises: not implemented for 'Bool'")
+
+
+def product(t: Translator, a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, not yet rounded to a 16-bit float."""
+    dtype, depth = dtype_of(a), shape_of(a)[-1]
+    b = t.assume_shape(b, replaced(shape_of(b), max(rank_of(b) - 2, 0), depth))
+    for axis in range(-min(rank_of(a), rank_of(b)), -2):
+        if not (shape_of(a)[axis] == 1 or shape_of(b)[axis] == 1):
+            b = t.assume_shape(b, replaced(shape_of(b), rank_of(b) + axis, shape_of(a)[axis]))
+    wide = computation_dtype(dtype)
+    if dtype.is_floating_point and isinstance(depth, int) and depth > _LONGEST_FLOAT32_PRODUCT:
+        wide = torch.float64
+    elif not dtype.is_floating_point:
+        wide = torch.promote_types(dtype, torch.int32)
+    result = t.emit(R.matmul(a, b, out_dtype=None if wide is dtype else tvm_name(wide)))
+    return t.cast(
+        result if dtype.is_floating_point else t.wrapped(result), computation_dtype(dtype)
+    )
+
+
+@converter(aten.matmul.default, aten.mm.default, aten.bmm.default, aten.mv.default)
+@converter(aten.dot.default, aten.vdot.default)
+def matmul(t: Translator, a: Tensor, b: Tensor) -> Tensor:
+    require_one_dtype(a, b)
+    return t.cast(product(t, a, b), dtype_of(a))
+
+
+@converter(aten.linear.default)
+def linear(t: Translator, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    require_one_dtype(x, weight, bias)
+    result = product(t, x, t.move_axis(weight, 0, -1))
+    return t.cast(result if bias is None else arithmetic.add(t, result, t.widen(bias)), dtype_of(x))
+
+
+@converter(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
+def addmm(
+    t: Translator, base: Tensor, a: Tensor, b: Tensor, beta: Operand, alpha: Operand
+) -> Tensor:
+    require_one_dtype(base, a, b)
+
+    def scaled(x: Tensor, factor: Operand) -> Tensor:
+        return x if factor == 1 else arithmetic.multiply(t, x, t.scalar(factor, dtype_of(x)))
+
+    result = scaled(product(t, a, b), alpha)
+    # With a beta of 0, not even a NaN in `base` counts.
+    return t.cast(
+        result if beta == 0 else arithmetic.add(t, result, scaled(t.widen(base), beta)), dtype_of(a)
+    )
+
+
+@decomposition(aten.addbmm.default)
+def addbmm(base: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **factors: Any) -> torch.Tensor:
+    return torch.addmm(base, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
+
+
+@decomposition(aten.bilinear.default)
+def bilinear(
+    a: torch.Tensor, b: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    return torch.nn.functional.linear(
+        (a[..., :, None] * b[..., None, :]).flatten(-2), weight.flatten(1), bias
+    )
+
+
+def _distance(differences: torch.Tensor, p: float) -> torch.Tensor:
+    if differences.shape[-1] == 0:
+        return differences.sum(-1)
+    return torch.linalg.vector_norm(differences, p, -1)
+
+
+@decomposition(aten._cdist_forward.default)
+def cdist(a: torch.Tensor, b: torch.Tensor, p: float, _compute_mode: int | None) -> torch.Tensor:
+    return _distance(a[..., :, None, :] - b[..., None, :, :], p)
+
+
+@decomposition(aten._pdist_forward.default, aten.pdist.default)
+def pdist(x: torch.Tensor, p: float = 2) -> torch.Tensor:
+    first, second = torch.triu_indices(x.shape[0], x.shape[0], 1, device=x.device)
+    return _distance(x[first] - x[second], p)

@@ -1,0 +1,31 @@
+"""The CPU pipeline.
+
+`lift` reads a dataflow block as a graph of index expressions, `plan` decides which of them are
+stored and in what layout, `loops` and `gemm` write the kernels, and `lower` puts them in place.
+"""
+
+from typing import Any
+
+from tvm import relax
+from tvm.relax.backend import cpu_generic
+from tvm.target import Target
+
+from .contractions import CONTRACTIONS
+from .fallback import ThreadOuterLoops
+from .lower import GenerateKernels
+from .machine import Machine
+
+
+def passes(target: Target) -> list[Any]:
+    return [
+        *cpu_generic.library_dispatch_passes(target),
+        relax.transform.LegalizeOps(skip_ops=list(CONTRACTIONS)),
+        GenerateKernels(Machine.of(target)),
+        relax.transform.LegalizeOps(),
+        relax.transform.DeadCodeElimination(),
+        ThreadOuterLoops(),
+        relax.transform.ToNonDataflow(),
+        relax.transform.RemovePurityChecking(),
+        relax.transform.CallTIRRewrite(),
+        *cpu_generic.finalize_passes(target),
+    ]

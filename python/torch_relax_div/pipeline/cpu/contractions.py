@@ -1,0 +1,253 @@
+"""Matrix products and convolutions as graph nodes, and the register tile that suits each."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tvm import tirx
+
+from ...tir.scalar import (
+    Scalar,
+    Size,
+    all_of,
+    ceil_div,
+    in_range,
+    index,
+    literal,
+    product,
+    unravel,
+)
+from .graph import Access, Contraction, Map, Node, Reader, Reduce, Tile, is_unit, value_dtype
+from .machine import Machine
+
+if TYPE_CHECKING:
+    from .lift import Lifter
+
+_ACCUMULATORS = ("float32", "float64", "int32", "int64")
+_MOST_TILE_ROWS = 8  # Each row takes a general register for its address.
+_TYPICAL_SIZE = 192  # Stands in for a dynamic size; it favours no tile.
+
+
+def choose_tile(machine: Machine, dtype: str, rows: Size, columns: Size) -> Tile:
+    """The tile that takes the fewest cycles, counting the work that ragged edges waste."""
+    lanes = machine.lanes(dtype)
+    height = rows if isinstance(rows, int) else 840
+    width = columns if isinstance(columns, int) else _TYPICAL_SIZE
+
+    def cycles(tile: Tile) -> float:
+        products, loads = tile.rows * tile.vectors, tile.rows + tile.vectors
+        # Two multiply-adds a cycle, each with a latency of four; loads compete for the issue slots.
+        step = max(products / 2, loads / 2, 4) + loads / 16
+        return ceil_div(height, tile.rows) * ceil_div(width, tile.columns) * step
+
+    fitting = [
+        Tile(r, v, lanes)
+        for v in range(1, 5)
+        for r in range(1, _MOST_TILE_ROWS + 1)
+        if r * v + v + 1 <= machine.vector_registers
+    ]
+    return min(fitting, key=cycles)
+
+
+def _pack(
+    graph: "Lifter",
+    right: Node,
+    batch: list[Size],
+    depth: list[Size],
+    columns: Size,
+    tile: Tile,
+    locate: Callable[[list[Scalar], list[Scalar], Scalar], list[Scalar]],
+) -> Node:
+    """The right operand in panels of one tile's width, so that the inner loop reads it in order."""
+    is_ragged = not isinstance(columns, int) or columns % tile.columns
+
+    def element(reader: Reader, at: list[Scalar]) -> Scalar:
+        *outer, panel, step, lane = at
+        column = panel * tile.columns + lane
+
+        def read() -> Scalar:
+            return reader.read(right, locate(outer, unravel(step, depth), column))
+
+        zero = literal(0, value_dtype(right.dtype))
+        return reader.choose(column < columns, read, lambda: zero) if is_ragged else read()
+
+    shape = [*batch, ceil_div(columns, tile.columns), product(depth), tile.columns]
+    packed = Map("pack", shape, right.dtype, element)
+    packed.order, packed.is_view, packed.cost = list(range(len(shape))), False, 1
+    packed.accesses = [
+        Access(a.operand, needs_memory=not right.is_constant, repeats=False)
+        for a in packed.accesses
+    ]
+    return graph.add(packed)
+
+
+def _broadcast(position: list[Scalar], shape: list[Size]) -> list[Scalar]:
+    return [
+        index(0) if is_unit(n) else i for i, n in zip(position[len(position) - len(shape) :], shape)
+    ]
+
+
+def _sum_of_products(
+    name: str, shape: list[Size], dtype: str, depth: list[Size], factors: Any
+) -> Reduce:
+    def element(reader: Reader, at: list[Scalar]) -> Scalar:
+        a, b = factors(reader, at[: len(shape)], at[len(shape) :])
+        return a.astype(dtype) * b.astype(dtype)
+
+    return Reduce(name, shape, dtype, element, False, depth, tirx.Add, literal(0, dtype))
+
+
+def _matmul(
+    graph: "Lifter", a: Node, b: Node, _attrs: Any, shape: list[Size], dtype: str
+) -> Node | None:
+    if dtype not in _ACCUMULATORS or any(
+        isinstance(n, int) and n == 0 for n in (*a.shape, *b.shape)
+    ):
+        return None
+    if len(a.shape) == 1 or len(b.shape) == 1:
+        a = graph.reshape(a, [1, *a.shape]) if len(a.shape) == 1 else a
+        b = graph.reshape(b, [*b.shape, 1]) if len(b.shape) == 1 else b
+        batch = max(a.shape, b.shape, key=len)[:-2]
+        full = _matmul(graph, a, b, None, [*batch, a.shape[-2], b.shape[-1]], dtype)
+        return full and graph.reshape(full, shape)
+    depth, columns = a.shape[-1], shape[-1]
+    # Batch axes that the right operand lacks are just more rows.
+    split = len(shape) - 2
+    while split and all(
+        map(is_unit, b.shape[:-2][max(split - 1 - len(shape) + len(b.shape), 0) :])
+    ):
+        split -= 1
+    batch, rows = shape[:split], shape[split:-1]
+
+    def left_position(outer: list[Scalar], row: list[Scalar], step: list[Scalar]) -> list[Scalar]:
+        return [*_broadcast([*outer, *row], a.shape[:-1]), *step]
+
+    def right_batch(outer: list[Scalar]) -> list[Scalar]:
+        return _broadcast([*outer, *[index(0)] * (len(rows) - 1)], b.shape[:-2])
+
+    few_rows = isinstance(product(rows), int) and product(rows) <= 2
+    if (isinstance(columns, int) and columns <= 2) or (few_rows and not b.is_constant):
+        # Nothing is read often enough to repay packing.
+        def factors(reader: Reader, at: list[Scalar], step: list[Scalar]) -> tuple[Scalar, Scalar]:
+            left = reader.read(a, left_position(at[:split], at[split:-1], step))
+            return left, reader.read(b, [*right_batch(at[:split]), *step, at[-1]])
+
+        return graph.add(_sum_of_products("matvec", shape, dtype, [depth], factors))
+
+    tile = choose_tile(graph.machine, dtype, product(rows), columns)
+    packed = graph.once(
+        (b, tile.columns),
+        lambda: _pack(graph, b, b.shape[:-2], [depth], columns, tile, lambda o, k, n: [*o, *k, n]),
+    )
+    return graph.add(
+        Contraction(
+            "matmul", shape, dtype, batch, rows, columns, [depth], tile, a, packed,
+            left_position, right_batch, lambda outer, row, column: [*outer, *row, column],
+        )
+    )  # fmt: skip
+
+
+def _padded(image: Node, before: list[int]) -> Callable[[Reader, list[Scalar]], Scalar]:
+    def element(reader: Reader, at: list[Scalar]) -> Scalar:
+        inner = [i - width for i, width in zip(at[2:], before)]
+        inside = all_of(map(in_range, inner, image.shape[2:]))
+        zero = literal(0, value_dtype(image.dtype))
+        return reader.choose(inside, lambda: reader.read(image, [*at[:2], *inner]), lambda: zero)
+
+    return element
+
+
+def _channels_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def _staged(graph: "Lifter", image: Node, padding: list[int]) -> Node:
+    """The image, padded, with the channels of a pixel next to each other."""
+    rank = len(image.shape)
+    is_ready = image.long_axes[-1:] == [1] or is_unit(image.shape[1])
+    if is_ready and not any(padding):
+        return image
+    before, after = padding[: rank - 2], padding[rank - 2 :]
+    shape = [*image.shape[:2], *(n + b + a for n, b, a in zip(image.shape[2:], before, after))]
+    staged = Map("pad", shape, image.dtype, _padded(image, before))
+    staged.order, staged.is_view = _channels_last(rank), False
+    return graph.add(staged)
+
+
+def _convolution(
+    graph: "Lifter", image: Node, weight: Node, attrs: Any, shape: list[Size], dtype: str
+) -> Node | None:
+    layouts = attrs.data_layout[:2], attrs.out_layout[:2], attrs.kernel_layout[:2]
+    sizes = (*image.shape, *weight.shape, *shape)
+    if (
+        layouts != ("NC", "NC", "OI")
+        or len(attrs.data_layout) != len(shape)
+        or dtype not in _ACCUMULATORS
+    ):
+        return None
+    if any(isinstance(n, int) and n == 0 for n in sizes) or len(shape) != len(attrs.strides) + 2:
+        return None
+    strides, dilation, padding = (
+        [int(v) for v in x] for x in (attrs.strides, attrs.dilation, attrs.padding)
+    )
+    groups, (_, inputs, *window) = int(attrs.groups), weight.shape
+    outputs = shape[1] // groups
+
+    def tap(pixel: list[Scalar], step: list[Scalar]) -> list[Scalar]:
+        return [i * s + k * d for i, k, s, d in zip(pixel, step, strides, dilation)]
+
+    if groups > 1 and is_unit(inputs) and is_unit(outputs):
+        return _depthwise(graph, image, weight, padding, tap, shape, dtype)
+    staged = graph.once((image, *padding), lambda: _staged(graph, image, padding))
+    rows, depth = [shape[0], *shape[2:]], [*window, inputs]
+    tile = choose_tile(graph.machine, dtype, product(rows), outputs)
+
+    def weight_position(group: list[Scalar], step: list[Scalar], column: Scalar) -> list[Scalar]:
+        return [group[0] * outputs + column, step[-1], *step[:-1]]
+
+    packed = graph.once(
+        (weight, groups, tile.columns),
+        lambda: _pack(graph, weight, [groups], depth, outputs, tile, weight_position),
+    )
+    node = Contraction(
+        "conv", shape, dtype, [groups], rows, outputs, depth, tile, staged, packed,
+        lambda group, row, step: [row[0], group[0] * inputs + step[-1], *tap(row[1:], step)],
+        lambda group: group,
+        lambda group, row, column: [row[0], group[0] * outputs + column, *row[1:]],
+    )  # fmt: skip
+    node.order = _channels_last(len(shape))
+    return graph.add(node)
+
+
+def _depthwise(
+    graph: "Lifter",
+    image: Node,
+    weight: Node,
+    padding: list[int],
+    tap: Any,
+    shape: list[Size],
+    dtype: str,
+) -> Node:
+    """Each channel on its own, so the vector runs along the channels."""
+    image = _staged(graph, image, [0] * len(padding))
+    taps = Map("pack", weight.shape, weight.dtype, lambda reader, at: reader.read(weight, at))
+    taps.order, taps.is_view = [*range(1, len(shape)), 0], False
+    graph.add(taps)
+    padded = _padded(image, padding[: len(shape) - 2])
+
+    def factors(reader: Reader, at: list[Scalar], step: list[Scalar]) -> tuple[Scalar, Scalar]:
+        return padded(reader, [*at[:2], *tap(at[2:], step)]), reader.read(
+            taps, [at[1], index(0), *step]
+        )
+
+    node = _sum_of_products("depthwise_conv", shape, dtype, weight.shape[2:], factors)
+    node.order, node.slides = _channels_last(len(shape)), True
+    node.accesses = [Access(a.operand, needs_memory=True) for a in node.accesses]
+    return graph.add(node)
+
+
+CONTRACTIONS: dict[str, Callable[..., Node | None]] = {
+    "relax.matmul": _matmul,
+    "relax.nn.conv1d": _convolution,
+    "relax.nn.conv2d": _convolution,
+    "relax.nn.conv3d": _convolution,
+}

@@ -1,0 +1,135 @@
+"""Turns Relax bindings into graph nodes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, relax
+
+from ...tir.function import substitute
+from ...tir.scalar import Size, index, product, static
+from .contractions import CONTRACTIONS
+from .graph import Map, Node, Reduce, Source, reshaped
+from .machine import Machine
+from .stages import Stage, stages
+
+_LARGEST_SHARED_CONSTANT = 16  # Equal constants up to this many elements become one node.
+
+
+def is_known_tensor(expression: Any) -> bool:
+    ty = expression.ty
+    return (
+        isinstance(ty, relax.TensorType)
+        and isinstance(ty.shape, relax.ShapeExpr)
+        and ty.dtype is not None
+    )
+
+
+def _shape(expression: Any) -> list[Size]:
+    return [static(size) for size in expression.ty.shape.values]
+
+
+class Lifter:
+    """The graph of one dataflow block. Equal computations become one node."""
+
+    def __init__(
+        self, module: tvm.IRModule, machine: Machine, parsed: dict[Any, list[Stage] | None]
+    ):
+        self.machine = machine
+        self.nodes: list[Node] = []  # Operands come before their readers.
+        self.values: dict[Any, Node] = {}
+        self._module, self._parsed = module, parsed
+        self._made: dict[Any, Any] = {}
+
+    def add(self, node: Node) -> Any:
+        self.nodes.append(node)
+        return node
+
+    def once(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def node(self, expression: Any) -> Node:
+        if expression in self.values:
+            return self.values[expression]
+        shape, dtype, key = _shape(expression), str(expression.ty.dtype), expression
+        if isinstance(expression, ir.GenericConst):
+            is_small = product(shape) <= _LARGEST_SHARED_CONSTANT
+            key = tvm_ffi.StructuralKey(expression) if is_small else expression.value
+        return self.once(key, lambda: self.add(Source("input", shape, dtype, expression)))
+
+    def lift(self, binding: Any) -> Node | None:
+        """The node of a binding, or None if the binding has to stay as it is."""
+        call = binding.value
+        if not (isinstance(binding, relax.VarBinding) and isinstance(call, ir.Call)):
+            return None
+        if not (isinstance(call.op, ir.Op) and is_known_tensor(binding.var)):
+            return None
+        node = None
+        if call.op.name == "relax.call_tir":
+            node = self._kernel(call.args[0], list(call.args[1].fields), binding.var)
+        elif call.op.name in CONTRACTIONS and all(map(is_known_tensor, call.args)):
+            operands = [self.node(argument) for argument in call.args]
+            result = _shape(binding.var), str(binding.var.ty.dtype)
+            node = CONTRACTIONS[call.op.name](self, *operands, call.attrs, *result)
+        if node is not None:
+            self.values[binding.var] = node
+        return node
+
+    def _kernel(self, callee: Any, arguments: list[Any], result: Any) -> Node | None:
+        function = self._module[callee]
+        if callee not in self._parsed:
+            self._parsed[callee] = stages(function)
+        if self._parsed[callee] is None or len(function.params) != len(arguments) + 1:
+            return None
+        if not all(is_known_tensor(x) or ir.is_prim_expr(x) for x in arguments):
+            return None
+        operands, sizes = {}, {}
+        for parameter, argument in zip(function.params, [*arguments, result]):
+            if ir.is_prim_var(parameter):
+                sizes[parameter] = argument
+                continue
+            pairs = zip(parameter.ty.shape, _shape(argument), strict=True)
+            sizes.update(
+                {formal: index(size) for formal, size in pairs if isinstance(formal, ir.Var)}
+            )
+            if argument is not result:
+                operands[parameter] = self.node(argument)
+        key = callee, *operands.values(), tvm_ffi.StructuralKey(list(sizes.values()))
+        return self.once(key, partial(self._stages, callee, operands, sizes, _shape(result)))
+
+    def _stages(
+        self, callee: Any, operands: dict[Any, Node], sizes: dict[Any, Any], shape: list[Size]
+    ) -> Node:
+        def actual(formal: Any) -> list[Size]:
+            return [static(substitute(size, sizes)) for size in formal]
+
+        parsed = self._parsed[callee] or []
+        name = callee.name_hint.rstrip("0123456789")
+        if len(parsed) == len(operands) == 1 and relax.analysis.has_reshape_pattern(
+            self._module[callee]
+        ):
+            return self.reshape(next(iter(operands.values())), shape)
+        for stage in parsed:
+            element = partial(stage.evaluate, operands=operands, sizes=sizes)
+            described = name, actual(stage.output.ty.shape), str(stage.output.ty.dtype), element
+            if stage.combine is None:
+                node = Map(*described)
+            else:
+                node = Reduce(
+                    *described, False, actual(stage.extents), stage.combine, stage.initial
+                )
+            operands[stage.output] = self.add(node)
+        return node
+
+    def reshape(self, source: Node, shape: list[Size]) -> Node:
+        while isinstance(source, Map) and source.is_reshape:
+            source = source.accesses[0].operand
+
+        def element(reader: Any, position: list[Any]) -> Any:
+            return reader.read(source, reshaped(position, shape, source.shape))
+
+        return self.add(Map("reshape", shape, source.dtype, element, is_reshape=True))

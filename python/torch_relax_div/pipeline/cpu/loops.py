@@ -1,0 +1,219 @@
+"""Threaded vector loops for maps and reductions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tvm import ir, tirx
+
+from ...tir.code import load
+from ...tir.function import collect, substitute
+from ...tir.scalar import Scalar, Size, ceil_div, index, minimum, product, static
+from .graph import Map, Node, Reduce, same_size
+from .kernel import Kernel, to_storage
+from .machine import PARALLEL_WORK
+from .nest import Loop, Vector, cover, merge_loops, outer_loops, split_loops, stride, vector_width
+
+_CHUNK = 2048  # The elements of a long row that make one task.
+_ENOUGH_TASKS = 16
+_ACCUMULATORS = 4  # Independent vectors, which hide the latency of an addition.
+
+
+def is_worth_threads(work: Size) -> bool:
+    return not isinstance(work, int) or work >= PARALLEL_WORK
+
+
+def _positions(
+    node: Node, fixed: dict[int, Scalar]
+) -> tuple[list[Size], Callable[[list[Scalar]], list[Scalar]]]:
+    """The extents left to loop over, in memory order, and the position for their indices."""
+    free = [axis for axis in node.long_axes if axis not in fixed]
+
+    def position(indices: list[Scalar]) -> list[Scalar]:
+        known = {**fixed, **dict(zip(free, indices))}
+        return [known.get(axis, index(0)) for axis in range(len(node.shape))]
+
+    return [node.shape[axis] for axis in free], position
+
+
+Body = Callable[[Vector, Callable[[Scalar], dict[Scalar, Scalar]]], None]
+
+
+def _spatial_loops(
+    kernel: Kernel, loops: list[Loop], parallel: bool, body: Body, lanes: int
+) -> None:
+    """Calls `body(vector, values)` for each vector; `values(lane)` gives the loops' variables."""
+    *outer, inner = loops or [Loop(tirx.Var("unused", "int64"), 1)]
+    extents, length = [loop.extent for loop in outer], inner.extent
+    chunk = None
+    if parallel and not (isinstance(product(extents), int) and product(extents) >= _ENOUGH_TASKS):
+        if not isinstance(length, int):
+            chunk = _CHUNK
+        elif isinstance(product(extents), int) or length > _CHUNK:
+            chunk = min(_CHUNK, ceil_div(length, lanes * _ENOUGH_TASKS) * lanes)
+
+    with outer_loops(
+        kernel.code, [*extents, ceil_div(length, chunk)] if chunk else extents, parallel
+    ) as at:
+        values, first = {loop.variable: i for loop, i in zip(outer, at)}, 0
+        if chunk:
+            first = at[-1] * chunk
+            length = (
+                chunk
+                if isinstance(length, int) and length % chunk == 0
+                else minimum(chunk, length - first)
+            )
+
+        def at_vector(vector: Vector) -> None:
+            body(
+                vector, lambda lane: {**values, inner.variable: index(first + vector.start) + lane}
+            )
+
+        cover(kernel.code, length, lanes, at_vector)
+
+
+def write_map(kernel: Kernel, node: Map, fixed: dict[int, Scalar], parallel: bool) -> None:
+    extents, position = _positions(node, fixed)
+
+    def build(indices: list[Scalar]) -> list[Scalar]:
+        at = position(indices)
+        storage, offset = kernel.locate(node, at)
+        return [
+            load(storage, [offset]),
+            kernel.value(lambda: to_storage(node.element(kernel, at), node.dtype)),
+        ]
+
+    groups, built = split_loops(kernel, extents, build)
+    loops, built = merge_loops(kernel, [loop for group in groups for loop in group], built)
+    cost = 1 + len(collect(built, (ir.TensorLoad, tirx.Let))) + 4 * len(collect(built, ir.Call))
+
+    def body(vector: Vector, values: Callable[[Scalar], dict[Scalar, Scalar]]) -> None:
+        with vector.lanes() as lane:
+            target, value = substitute(built, values(lane))
+            kernel.code.store(target.source, list(target.indices), value)
+
+    parallel = parallel and is_worth_threads(product(extents) * cost // 2)
+    _spatial_loops(kernel, loops, parallel, body, kernel.machine.lanes())
+
+
+@dataclass
+class Reduction:
+    """A reduction with its loops chosen. `update` and `result` read the placeholder `total`."""
+
+    spatial: list[Loop]
+    steps: list[Loop]
+    total: Scalar
+    update: Scalar
+    target: Scalar
+    result: Scalar
+    is_along_steps: bool  # Whether vectors run along the reduced axis or along the output.
+
+
+def analyse_reduction(
+    kernel: Kernel, root: Node, node: Reduce, fixed: dict[int, Scalar]
+) -> Reduction:
+    extents, position = _positions(node, fixed)
+    total = tirx.Var("total", node.dtype)
+
+    def build(indices: list[Scalar]) -> list[Scalar]:
+        at, step = position(indices), indices[len(extents) :]
+        update = kernel.value(lambda: node.combine(total, node.element(kernel, [*at, *step])))
+        storage, offset, result = kernel.result(root, node, at, total)
+        return [update, load(storage, [offset]), result]
+
+    groups, (update, target, result) = split_loops(kernel, [*extents, *node.extents], build)
+    spatial = [loop for group in groups[: len(extents)] for loop in group]
+    steps = [loop for group in groups[len(extents) :] for loop in group]
+
+    def weight(loop: Loop) -> float:
+        """How much of what is read lies contiguously along a loop."""
+        sizes = [
+            static(x.source.ty.shape[0])
+            for x in collect(update, ir.TensorLoad)
+            if stride(x.indices[0], loop.variable) == 1
+        ]
+        return sum(size if isinstance(size, int) else 2.0**40 for size in sizes)
+
+    if not node.slides:
+        steps.sort(key=weight)
+    steps, update = merge_loops(kernel, steps, update)
+    is_long = bool(steps) and not (isinstance(steps[-1].extent, int) and steps[-1].extent < 8)
+    is_along_steps = (
+        is_long and not node.slides and (not spatial or weight(steps[-1]) > weight(spatial[-1]))
+    )
+    return Reduction(spatial, steps, total, update, target, result, is_along_steps)
+
+
+def _reduce_along_steps(
+    kernel: Kernel, node: Reduce, r: Reduction, values: dict[Scalar, Scalar]
+) -> None:
+    code = kernel.code
+    *outer, inner = r.steps
+    width = vector_width(inner.extent, kernel.machine.lanes(node.dtype))
+    width *= _ACCUMULATORS if isinstance(inner.extent, int) and inner.extent >= 16 * width else 1
+    partial = code.scratch([width], node.dtype)
+    with Vector(code, width).lanes() as lane:
+        code.store(partial, [lane], node.initial)
+    with code.grid([loop.extent for loop in outer]) as steps:
+        known = {**values, **{loop.variable: step for loop, step in zip(outer, steps)}}
+
+        def updated(step: Scalar, lane: Scalar) -> Scalar:
+            return substitute(
+                r.update, {**known, inner.variable: step + lane, r.total: load(partial, [lane])}
+            )
+
+        runs, rest = inner.extent // width, inner.extent % width
+        with code.loop(runs) as run, Vector(code, width).lanes() as lane:
+            code.store(partial, [lane], updated(run * width, lane))
+        if not same_size(rest, 0):
+            with Vector(code, width).lanes() as lane:
+                last = tirx.if_then_else(
+                    lane < rest, updated(index(runs * width), lane), load(partial, [lane])
+                )
+                code.store(partial, [lane], last)
+    while width > 1:
+        width //= 2
+        halved = code.scratch([width], node.dtype)
+        with Vector(code, width).lanes() as lane:
+            code.store(
+                halved, [lane], node.combine(load(partial, [lane]), load(partial, [lane + width]))
+            )
+        partial = halved
+    target, result = substitute([r.target, r.result], {**values, r.total: load(partial, [0])})
+    code.store(target.source, list(target.indices), result)
+
+
+def write_reduction(
+    kernel: Kernel, root: Node, node: Reduce, fixed: dict[int, Scalar], parallel: bool
+) -> None:
+    """`root` is `node`, or an epilogue of it."""
+    code, r = kernel.code, analyse_reduction(kernel, root, node, fixed)
+    parallel = parallel and is_worth_threads(
+        product(loop.extent for loop in (*r.spatial, *r.steps))
+    )
+    if r.is_along_steps:
+        with outer_loops(code, [loop.extent for loop in r.spatial], parallel) as at:
+            _reduce_along_steps(
+                kernel, node, r, {loop.variable: i for loop, i in zip(r.spatial, at)}
+            )
+        return
+
+    def body(vector: Vector, values: Callable[[Scalar], dict[Scalar, Scalar]]) -> None:
+        totals = code.scratch([vector.width], node.dtype)
+        with vector.lanes() as lane:
+            code.store(totals, [lane], node.initial)
+        with code.grid([loop.extent for loop in r.steps]) as steps, vector.lanes() as lane:
+            at = {**values(lane), **{loop.variable: step for loop, step in zip(r.steps, steps)}}
+            code.store(totals, [lane], substitute(r.update, {**at, r.total: load(totals, [lane])}))
+        with vector.lanes() as lane:
+            target, result = substitute(
+                [r.target, r.result], {**values(lane), r.total: load(totals, [lane])}
+            )
+            code.store(target.source, list(target.indices), result)
+
+    lanes, extent = kernel.machine.lanes(node.dtype), r.spatial[-1].extent if r.spatial else 1
+    vectors = next(
+        n
+        for n in (_ACCUMULATORS, 2, 1)
+        if n == 1 or (isinstance(extent, int) and extent % (n * lanes) == 0)
+    )
+    _spatial_loops(kernel, r.spatial, parallel, body, lanes * vectors)

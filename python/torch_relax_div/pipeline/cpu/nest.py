@@ -1,0 +1,155 @@
+"""Chooses loops for expressions over index variables, and writes vector loops."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import ir, sym, tirx
+
+from ...tir.code import Code
+from ...tir.function import collect, rewrite, substitute
+from ...tir.scalar import Scalar, Size, ceil_div, index, minimum, product, ravel, static, unravel
+from .graph import same_size, variables
+from .kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Loop:
+    variable: Scalar
+    extent: Size
+
+
+def offsets(expression: Any) -> list[Scalar]:
+    return [load.indices[0] for load in collect(expression, ir.TensorLoad)]
+
+
+def stride(offset: Scalar, variable: Scalar) -> Size | None:
+    """How far an offset moves for each step of a variable; None if that varies."""
+    coefficients = sym.detect_linear_equation(offset, [variable])
+    return static(coefficients[0]) if coefficients else None
+
+
+def _period(expression: Any, loop: Loop) -> int | None:
+    """A divisor of the loop's extent by which an offset divides the loop's variable."""
+    if isinstance(loop.extent, int):
+        for node in collect(offsets(expression), (tirx.FloorDiv, tirx.FloorMod)):
+            divisor = static(node.b)
+            if not isinstance(divisor, int) or loop.variable not in variables(node.a):
+                continue
+            if (
+                1 < divisor < loop.extent
+                and loop.extent % divisor == 0
+                and stride(node.a, loop.variable) == 1
+            ):
+                return divisor
+    return None
+
+
+def split_loops(
+    kernel: Kernel, extents: Sequence[Size], build: Callable[[list[Scalar]], Any]
+) -> tuple[list[list[Loop]], Any]:
+    """Loops for each extent, and what `build` makes of their indices.
+
+    An index that a reshape would divide gets two loops, which leaves every offset linear.
+    """
+    groups = [[Loop(kernel.axis(extent), extent)] for extent in extents]
+    while True:
+        built = build(
+            [
+                ravel([x.variable for x in g], [x.extent for x in g]) if g[1:] else g[0].variable
+                for g in groups
+            ]
+        )
+        for group in groups:
+            found = [
+                (at, period) for at, loop in enumerate(group) if (period := _period(built, loop))
+            ]
+            if found:
+                at, period = found[0]
+                group[at : at + 1] = [
+                    Loop(kernel.axis(n), n) for n in (group[at].extent // period, period)
+                ]
+                break
+        else:
+            return [
+                [loop for loop in group if isinstance(loop.variable, ir.Var)] for group in groups
+            ], built
+
+
+def merge_loops(kernel: Kernel, loops: list[Loop], built: Any) -> tuple[list[Loop], Any]:
+    """Joins the innermost loops for as long as every offset runs on from one into the next."""
+    loads = collect(built, ir.TensorLoad)
+    elsewhere = variables(rewrite(built, ir.TensorLoad, lambda load: tirx.Var("loaded", load.ty)))
+    while len(loops) > 1:
+        outer, inner = loops[-2:]
+        if {outer.variable, inner.variable} & elsewhere:
+            break
+        strides = [[stride(load.indices[0], x.variable) for x in (outer, inner)] for load in loads]
+        if not all(
+            far is not None
+            and near is not None
+            and same_size(kernel.simplify(far - near * inner.extent), 0)
+            and not variables(index(near)) & {loop.variable for loop in loops}
+            for far, near in strides
+        ):
+            break
+        extent = static(outer.extent * inner.extent)
+        merged = Loop(kernel.axis(extent), extent)
+        built = substitute(built, {outer.variable: index(0), inner.variable: merged.variable})
+        loops, loads = [*loops[:-2], merged], collect(built, ir.TensorLoad)
+    return loops, built
+
+
+@contextmanager
+def outer_loops(code: Code, extents: Sequence[Size], parallel: bool) -> Iterator[list[Scalar]]:
+    if parallel and extents:
+        with code.loop(product(extents), tirx.ForKind.PARALLEL) as task:
+            yield unravel(task, extents)
+    else:
+        with code.grid(extents) as position:
+            yield position
+
+
+def vector_width(extent: Size, lanes: int) -> int:
+    while isinstance(extent, int) and lanes > max(extent, 1):
+        lanes //= 2
+    return lanes
+
+
+@dataclass(frozen=True)
+class Vector:
+    """Consecutive positions that are computed together. Only the first `count` exist."""
+
+    code: Code
+    width: int
+    start: Size = 0
+    count: Scalar | None = None
+
+    @contextmanager
+    def lanes(self) -> Iterator[Scalar]:
+        with self.code.loop(self.width, tirx.ForKind.VECTORIZED) as lane:
+            if self.count is None:
+                yield lane
+            else:
+                with self.code.when(lane < self.count):
+                    yield lane
+
+
+def cover(code: Code, extent: Size, lanes: int, body: Callable[[Vector], None]) -> None:
+    """Calls `body` for vectors that cover `extent`. It must not matter if two of them overlap."""
+    width = vector_width(extent, lanes)
+    if isinstance(extent, int):
+        with code.loop(ceil_div(extent, width)) as run:
+            body(
+                Vector(
+                    code,
+                    width,
+                    minimum(run * width, extent - width) if extent % width else run * width,
+                )
+            )
+        return
+    with code.loop(extent // width) as run:
+        body(Vector(code, width, run * width))
+    with code.when(extent % width > 0):
+        body(Vector(code, width, extent // width * width, extent % width))

@@ -1,0 +1,1 @@
+"""Runs, saves and loads compiled programs. Nothing here needs TVM's compiler."""

@@ -1,0 +1,73 @@
+"""Native code, loaded and ready to call from any thread."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import tvm
+from tvm.runtime.vm import VirtualMachine
+
+from ..errors import failed_check
+
+SHARE_THREADS = "torch_relax_div_share_threads"
+_ALIGNMENT = 64  # TVM's kernels assume it, and crash without it.
+
+
+def device_for(kind: str) -> torch.device:
+    """The device that a program runs on: the CPU, or torch's current GPU."""
+    if kind == "cpu":
+        return torch.device("cpu")
+    return torch.device(kind, torch.cuda.current_device() if torch.cuda.is_available() else 0)
+
+
+def _share_threads(module: Any) -> None:
+    """Runs the library's parallel loops on torch's OpenMP threads.
+
+    Two pools that each spin while they wait would take the cores from each other.
+    """
+    openmp = ctypes.CDLL(torch._C.__file__)
+    functions = (openmp.GOMP_parallel, openmp.omp_get_thread_num, openmp.omp_get_num_threads)
+    addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+    module.get_function(SHARE_THREADS, query_imports=True)(*addresses)
+
+
+def _passable(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.requires_grad:
+        value = value.detach()
+    if value.is_contiguous() and value.data_ptr() % _ALIGNMENT == 0 and not value.is_neg():
+        return value
+    return torch.empty(value.shape, dtype=value.dtype, device=value.device).copy_(value)
+
+
+class Library:
+    def __init__(self, module: Any, device: torch.device, has_dynamic_sizes: bool):
+        self._module, self.device = module, device
+        # TVM's pool keeps a block for every size that it has seen, without bound.
+        self._allocator = "naive" if has_dynamic_sizes else "pooled"
+        if device.type == "cpu":
+            _share_threads(module)
+        self._idle = [self._new_main()]  # A virtual machine serves one call at a time.
+
+    def new_machine(self) -> VirtualMachine:
+        device = tvm.device(self.device.type, self.device.index or 0)
+        return VirtualMachine(self._module, device, self._allocator)
+
+    def _new_main(self) -> Callable[..., Any]:
+        return self.new_machine()["main"]
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        torch.get_num_threads()  # Torch applies its thread count to a new thread when first asked.
+        try:
+            main = self._idle.pop()
+        except IndexError:
+            main = self._new_main()
+        try:
+            results = main(*map(_passable, arguments))
+        except RuntimeError as error:
+            raise failed_check(error) or error from None
+        finally:
+            self._idle.append(main)
+        return [torch.from_dlpack(x) if isinstance(x, tvm.runtime.Tensor) else x for x in results]

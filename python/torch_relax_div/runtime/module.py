@@ -1,0 +1,191 @@
+"""A compiled program that is called like the module that it came from."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from .library import Library
+from .processor import architecture, missing_features
+from .signature import Signature
+from .structure import Structure
+
+
+@dataclass(frozen=True)
+class Native:
+    """Where a program's machine code comes from."""
+
+    load: Callable[[], Any]  # Gives TVM's runtime module.
+    export: Callable[[Path], Any]  # Writes it as a shared library.
+    device: torch.device
+    architecture: str
+    features: list[str]  # The instruction sets that it may use, by LLVM's names.
+    has_dynamic_sizes: bool
+
+    def obstacle(self) -> str | None:
+        """Why the code cannot run on this machine, if it cannot."""
+        if self.architecture != architecture():
+            return f"the program was built for {self.architecture}, and this machine is {architecture()}"
+        if missing := missing_features(self.features):
+            return (
+                f"the program was built for instructions that this processor lacks ({', '.join(missing)}); "
+                "compile it here, or for a target that this processor supports"
+            )
+        return None
+
+
+@dataclass(frozen=True)
+class Outputs:
+    rebuild: Callable[[Iterator[Any]], Any]
+    describe: Callable[[], Structure]
+
+
+def _span(tensor: torch.Tensor) -> range:
+    """The addresses from a tensor's first byte to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return range(
+        tensor.data_ptr(),
+        tensor.data_ptr() + (last + 1) * tensor.element_size() * (tensor.numel() > 0),
+    )
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    first, second = _span(a), _span(b)
+    if max(first.start, second.start) >= min(first.stop, second.stop):
+        return False
+    # Interleaved views, such as two columns of a matrix, share a span but no element.
+    start = min(first.start, second.start)
+    marks = torch.zeros(max(first.stop, second.stop) - start, dtype=torch.bool, device="cpu")
+    marked, probed = (
+        marks.as_strided(
+            (*x.shape, x.itemsize), (*(s * x.itemsize for s in x.stride()), 1), x.data_ptr() - start
+        )
+        for x in (a, b)
+    )
+    marked.fill_(True)
+    return bool(probed.any())
+
+
+class CompiledModule:
+    """Takes and returns torch tensors. It is safe to call from several threads.
+
+    Results never need gradients; `torch.compile(model, backend="relax_div")` is for training.
+    """
+
+    def __init__(
+        self,
+        native: Native,
+        signature: Signature,
+        outputs: Outputs,
+        initial_state: Mapping[str, torch.Tensor],
+    ):
+        self._native, self._signature, self._outputs = native, signature, outputs
+        self._initial_state = {
+            name: x.detach().to("cpu", copy=True) for name, x in initial_state.items()
+        }
+        passed = [leaf for leaf in signature.inputs if leaf.is_passed]
+        self._paths = [leaf.path for leaf in passed]
+        self._mutated = [position for position, leaf in enumerate(passed) if leaf.is_mutated]
+        self._lock = threading.Lock()
+        self._library: Library | None = None
+
+    def prepare(self) -> Library:
+        """Loads the code, if it is not loaded yet. A program for another machine can only be saved."""
+        if self._library is None:
+            if (obstacle := self._native.obstacle()) is not None:
+                raise RuntimeError(obstacle)
+            self._library = Library(
+                self._native.load(), self._native.device, self._native.has_dynamic_sizes
+            )
+        return self._library
+
+    @cached_property
+    def state(self) -> Mapping[str, torch.Tensor]:
+        """The buffers that the program writes to, by name. Calls update these tensors in place."""
+        with torch.inference_mode(False):
+            state = {
+                name: x.to(self._native.device, copy=True)
+                for name, x in self._initial_state.items()
+            }
+        return MappingProxyType(state)
+
+    def reset_state(self) -> None:
+        """Gives the state the values that it had when the program was compiled."""
+        with self._lock:
+            for name, tensor in self.state.items():
+                tensor.copy_(self._initial_state[name])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the code, weights, signature and state to one file, for `load`."""
+        from .file import write
+
+        with self._lock:
+            state = {name: tensor.to("cpu", copy=True) for name, tensor in self.state.items()}
+        write(
+            path,
+            self._native,
+            self._signature,
+            self._outputs.describe(),
+            self._initial_state,
+            state,
+        )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        library = self.prepare()
+        inputs = self._signature.bind(args, kwargs, self._native.device)
+        with self._lock if self._initial_state or self._mutated else nullcontext():
+            arguments = [*inputs, *self.state.values()]
+            written = [*self._mutated, *range(len(inputs), len(arguments))]
+            self._check_writable(arguments, written)
+            try:
+                results = library(arguments)
+            except ValueError as error:
+                shapes = [
+                    f"{path} {list(x.shape) if isinstance(x, torch.Tensor) else x}"
+                    for path, x in zip(self._paths, inputs)
+                ]
+                raise ValueError(f"{error}; got {', '.join(shapes)}") from None
+            results = _unaliased(results, arguments)
+            count = len(results) - len(written)
+            for position, value in zip(written, results[count:]):
+                arguments[position].detach().copy_(value)
+        return self._outputs.rebuild(iter(results[:count]))
+
+    def _check_writable(self, arguments: list[Any], written: list[int]) -> None:
+        """The graph was traced on separate tensors, so a write would not show through an alias."""
+        if not written:
+            return
+        names = [*self._paths, *self.state]
+        for position in written:
+            target = arguments[position]
+            if any(size > 1 and stride == 0 for size, stride in zip(target.shape, target.stride())):
+                raise ValueError(
+                    f"{names[position]} is written to, so it must not be an expanded view"
+                )
+            for other, value in enumerate(arguments[: len(self._paths)]):
+                if (
+                    other != position
+                    and isinstance(value, torch.Tensor)
+                    and _overlap(target, value)
+                ):
+                    raise ValueError(
+                        f"{names[position]} is written to, so it must not share memory with {names[other]}"
+                    )
+
+
+def _unaliased(results: list[Any], arguments: list[Any]) -> list[Any]:
+    """`main` may hand back an argument, or one tensor twice. Each result gets memory of its own."""
+    taken = {x.data_ptr() for x in arguments if isinstance(x, torch.Tensor)}
+    for position, result in enumerate(results):
+        if isinstance(result, torch.Tensor):
+            if result.data_ptr() in taken:
+                results[position] = result.detach().clone()
+            taken.add(result.data_ptr())
+    return results

@@ -1,0 +1,154 @@
+"""What a compiled program is called with, and the checks on each call."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from ..dtypes import tvm_name
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """A dynamic size. Equal names stand for equal sizes."""
+
+    name: str
+    lower: int = 0
+    upper: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.lower}..{'' if self.upper is None else self.upper}"
+
+
+@dataclass(frozen=True)
+class Input:
+    """One leaf of the arguments: a tensor, a dynamic int, or a value that export baked in."""
+
+    path: str  # Such as "batch['ids']".
+    dtype: str | None = None
+    shape: Sequence[int | Dimension] = ()
+    integer: Dimension | None = None
+    value: Any = None
+    is_mutated: bool = False
+
+    @property
+    def is_passed(self) -> bool:
+        return self.dtype is not None or self.integer is not None
+
+
+def leaves_by_path(name: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, torch.Tensor):
+        return {name: value}
+    return {name + pytree.keystr(path): leaf for path, leaf in pytree.tree_leaves_with_path(value)}
+
+
+def _same_value(a: Any, b: Any) -> bool:
+    """Unlike `==`, this tells 2 from 2.0 and 0.0 from -0.0, which give different results."""
+    return type(a) is type(b) and repr(a) == repr(b)
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _as_tensor(path: str, value: Any) -> torch.Tensor:
+    if isinstance(value, np.ndarray):
+        if not (
+            value.flags.writeable
+            and value.dtype.isnative
+            and all(s >= 0 and s % value.itemsize == 0 for s in value.strides)
+        ):
+            value = np.array(value, value.dtype.newbyteorder("="), order="C")
+        return torch.from_numpy(value)
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{path}: expected a tensor, got {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{path}: expected a dense tensor, got a sparse or nested one")
+    return value
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: Sequence[Input]
+    positional: Sequence[str]  # The parameters that may be given by position, in order.
+    defaults: dict[str, Any] = field(default_factory=dict)  # Those that are plain Python values.
+
+    def _leaves(self, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+        if len(args) > len(self.positional):
+            raise TypeError(
+                f"expected at most {len(self.positional)} positional arguments "
+                f"({', '.join(self.positional)}), got {len(args)}"
+            )
+        named = dict(zip(self.positional, args))
+        if twice := named.keys() & kwargs.keys():
+            raise TypeError(f"got multiple values for argument {min(twice)}")
+        leaves = {}
+        for name, value in (named | kwargs).items():
+            leaves.update(leaves_by_path(name, value))
+        return leaves
+
+    def bind(self, args: tuple, kwargs: dict[str, Any], device: torch.device) -> list[Any]:
+        """The tensors and ints that `main` takes, in its order."""
+        leaves, bound = self._leaves(args, kwargs), []
+        sizes: dict[str, tuple[int, str]] = {}
+        for expected in self.inputs:
+            path = expected.path
+            if path not in leaves and path not in self.defaults:
+                raise TypeError(f"missing argument {path}")
+            value = leaves.pop(path) if path in leaves else self.defaults[path]
+            if expected.dtype is not None:
+                bound.append(_checked_tensor(expected, _as_tensor(path, value), device, sizes))
+            elif expected.integer is not None:
+                if type(value := _plain(value)) is not int:
+                    raise TypeError(f"{path}: expected an int, got {type(value).__name__}")
+                _check_size(expected.integer, value, path, sizes)
+                bound.append(value)
+            elif not _same_value(_plain(value), expected.value):
+                raise ValueError(
+                    f"{path}: expected {expected.value!r}, the value that the program was compiled for, got {value!r}"
+                )
+        for path, value in leaves.items():
+            if path not in self.defaults or not _same_value(value, self.defaults[path]):
+                known = ", ".join(expected.path for expected in self.inputs)
+                raise TypeError(
+                    f"unexpected argument {path}: the program was compiled for ({known})"
+                )
+        return bound
+
+
+def _check_size(
+    expected: Dimension, size: int, what: str, sizes: dict[str, tuple[int, str]]
+) -> None:
+    if size < expected.lower or (expected.upper is not None and size > expected.upper):
+        bounds = (
+            f"at least {expected.lower}"
+            if expected.upper is None
+            else f"from {expected.lower} to {expected.upper}"
+        )
+        raise ValueError(f"{what}: expected {bounds}, got {size}")
+    earlier, source = sizes.setdefault(expected.name, (size, what))
+    if earlier != size:
+        raise ValueError(f"{what}: expected {earlier}, to equal {source}, got {size}")
+
+
+def _checked_tensor(
+    expected: Input, tensor: torch.Tensor, device: torch.device, sizes: dict[str, tuple[int, str]]
+) -> torch.Tensor:
+    path, shape = expected.path, tensor.shape
+    if tvm_name(tensor.dtype) != expected.dtype:
+        raise TypeError(f"{path}: expected dtype {expected.dtype}, got {tvm_name(tensor.dtype)}")
+    if tensor.device != device:
+        raise ValueError(f"{path}: expected a tensor on {device}, got one on {tensor.device}")
+    if len(shape) != len(expected.shape) or any(
+        isinstance(wanted, int) and wanted != size for wanted, size in zip(expected.shape, shape)
+    ):
+        raise ValueError(
+            f"{path}: expected shape [{', '.join(map(str, expected.shape))}], got {list(shape)}"
+        )
+    for axis, wanted in enumerate(expected.shape):
+        if isinstance(wanted, Dimension):
+            _check_size(wanted, shape[axis], f"dimension {axis} of {path}", sizes)
+    return tensor

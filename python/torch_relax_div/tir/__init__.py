@@ -1,0 +1,1 @@
+"""Building blocks for TIR kernels, shared by the converters and the pipelines."""

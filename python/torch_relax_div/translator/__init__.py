@@ -1,0 +1,1 @@
+"""Walks a captured graph and emits Relax."""

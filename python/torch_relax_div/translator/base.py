@@ -1,0 +1,279 @@
+"""The walk over a graph, and the promotion and division that both translators share."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from tvm import tirx
+
+from ..capture import decompose
+from ..capture.probe import probe
+from ..capture.program import Program, leaves, recorded, schema_arguments
+from ..capture.source import location
+from ..dtypes import HALVES
+from ..errors import EagerRaises, Refusal, Unsupported
+from ..symbolic import SYMBOLIC
+from ..tir.scalar import Scalar, Size
+from .conformance import conform, require_supported
+from .division import float_division, integer_division
+from .emitter import Emitter
+from .promotion import Promotion, promoted_dtype
+from .registry import CONVERTERS, DECOMPOSITIONS, REFUSALS, STORAGE_ARGUMENTS
+from .values import Operand, Tensor, constant, dtype_of, is_empty, is_tensor, shape_of
+
+_HOW_TO_ADD = (
+    "it has no converter or decomposition. Register one with "
+    "`@torch_relax_div.decomposition(torch.ops.{0})` on a PyTorch function that computes the same, "
+    "or with `@torch_relax_div.converter(torch.ops.{0})` on one that emits Relax"
+)
+
+
+class BaseTranslator(Emitter):
+    """Translates one program. Subclasses capture it, and say how `main` is called.
+
+    Every binary operator promotes through `_promote_binary_operands`, and every quotient goes
+    through `_div` or `_reciprocal`, so an override changes them all.
+    """
+
+    program: Program
+    node: fx.Node  # The node that is being converted.
+
+    def __init__(
+        self,
+        custom_convert_map: Mapping[Any, Callable[..., Any]] | None = None,
+        *,
+        runtime_checks: bool = True,
+    ):
+        super().__init__()
+        self.checks.enabled = runtime_checks
+        self.custom_convert_map = dict(custom_convert_map or {})
+        self.env: dict[fx.Node, Any] = {}
+        self.params: dict[torch.Tensor, Tensor] = {}
+        self.example_sizes: dict[Scalar, Scalar] = {}
+        self.refusals: list[Refusal] = []
+        self.decomposed: set[fx.Node] = set()
+        self._decomposing: list[Any] = []
+
+    # Promotion and division
+
+    def _promote_binary_operands(self, lhs: Operand, rhs: Operand) -> tuple[Tensor, Tensor]:
+        """Both operands as tensors of the dtype that torch promotes them to."""
+        dtype = promoted_dtype(lhs, rhs)
+        return self.scalar(lhs, dtype), self.scalar(rhs, dtype)
+
+    def _true_division_operands(self, lhs: Operand, rhs: Operand) -> tuple[Tensor, Tensor]:
+        """Like `_promote_binary_operands`, but integers and bools become the default float."""
+        if promoted_dtype(lhs, rhs).is_floating_point:
+            return self._promote_binary_operands(lhs, rhs)
+        dtype = promoted_dtype(lhs, rhs, promotion=Promotion.INT_TO_FLOAT)
+        return self.scalar(lhs, dtype), self.scalar(rhs, dtype)
+
+    def _div(self, lhs: Operand, rhs: Operand, rounding_mode: str | None = None) -> Tensor:
+        """`torch.div(lhs, rhs, rounding_mode=rounding_mode)`."""
+        if rounding_mode is None:
+            a, b = self._true_division_operands(lhs, rhs)
+        else:
+            a, b = self._promote_binary_operands(lhs, rhs)
+            if not dtype_of(a).is_floating_point:
+                return integer_division(self, a, b, rounding_mode)
+        return self.scale(lambda x, y: float_division(self, x, y, rounding_mode), a, b, rhs)
+
+    def _reciprocal(self, x: Tensor) -> Tensor:
+        """`torch.reciprocal(x)`."""
+        one, x = self._true_division_operands(1, x)
+        return float_division(self, one, x, None)
+
+    def scale(
+        self, apply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor, rhs: Operand
+    ) -> Tensor:
+        """Multiplies or divides the promoted operands `a` and `b`; `rhs` is `b` before promotion.
+
+        With 16-bit floats, torch treats a right operand that is one value in memory differently: it
+        takes it at float32 precision and rounds only the result.
+        """
+        dtype = dtype_of(a)
+        is_single = dtype in HALVES and self._is_one_value(rhs, dtype)
+        if is_single is False:
+            return apply(a, b)
+        precise = self.cast(apply(self.widen(a), self.scalar(rhs, torch.float32)), dtype)
+        if is_single is True:
+            return precise
+        return self.where(self.scalar(is_single, torch.bool), precise, apply(a, b))
+
+    def _is_one_value(self, operand: Operand, dtype: torch.dtype) -> bool | Scalar:
+        if not is_tensor(operand):
+            return True
+        sizes = shape_of(operand)
+        fake = recorded(self.node.args[1]) if len(self.node.args) > 1 else None
+        if isinstance(fake, torch.Tensor) and fake.dtype is dtype and fake.ndim == len(sizes):
+            sizes = [
+                n for n, stride in zip(sizes, fake.stride()) if self.symbols.value(stride) != 0
+            ]
+        sizes = [size for size in sizes if size != 1]
+        if any(self.symbols.proves(size > 1) for size in sizes):
+            return False
+        return tirx.all(*(size == 1 for size in sizes)) if sizes else True
+
+    # What converters know of their node
+
+    def sizes(self, fake: torch.Tensor) -> list[Size]:
+        return [self.symbols.value(size) for size in fake.shape]
+
+    def result_shape(self, position: int = 0) -> list[Size]:
+        """The shape that torch recorded for a result of the current node."""
+        return self.sizes(leaves(self.node.meta["val"])[position])
+
+    def result_dtype(self, position: int = 0) -> torch.dtype:
+        return leaves(self.node.meta["val"])[position].dtype
+
+    def retrieve_args(self, node: fx.Node) -> Any:
+        return self._retrieve(node.args)
+
+    @staticmethod
+    def shape_of(tensor: Any) -> Any:
+        return tensor.shape if isinstance(tensor, torch.Tensor) else tensor.ty.shape
+
+    def _retrieve(self, argument: Any) -> Any:
+        return fx.node.map_arg(argument, self.env.__getitem__)
+
+    # The walk
+
+    def walk(self, graph_module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        """Translates a graph, and returns its outputs."""
+        self.env.update(zip(graph_module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in graph_module.graph.nodes:
+            if node.op == "get_attr":
+                value = operator.attrgetter(node.target)(graph_module)
+                self.env[node] = constant(value) if isinstance(value, torch.Tensor) else value
+            elif node.op == "call_function" and self._decomposing:
+                self.env[node] = self._translate(node)
+            elif node.op == "call_function":
+                self.env[node] = self._translate_or_refuse(node)
+        return self._retrieve(graph_module.graph.output_node().args[0])
+
+    def _translate_or_refuse(self, node: fx.Node) -> Any:
+        """Goes on past a refusal, so that one error can list them all."""
+        self.checks.location = where = location(node)
+        try:
+            return self._translate(node)
+        except Unsupported as reason:
+            if node.target is not operator.getitem:
+                self.refusals.append(Refusal(_name(node.target), str(reason), where))
+            return self.stand_in(node.meta.get("val"))
+
+    def stand_in(self, fake: Any) -> Any:
+        """A value of the recorded type that nothing computes."""
+        if isinstance(fake, list | tuple):
+            return [self.stand_in(item) for item in fake]
+        for size in fake.shape if isinstance(fake, torch.Tensor) else [fake]:
+            for symbol in size.node.expr.free_symbols if isinstance(size, SYMBOLIC) else ():
+                self.symbols.values.setdefault(symbol, self.symbols.new_size(symbol.name))
+        if isinstance(fake, torch.Tensor):
+            return self.empty(self.sizes(fake), fake.dtype if _is_supported(fake) else torch.uint8)
+        return self.symbols.value(fake)
+
+    def _translate(self, node: fx.Node) -> Any:
+        outer = getattr(self, "node", node)
+        self.node = node
+        try:
+            return conform(self, self._convert(node), node.meta.get("val"))
+        finally:
+            self.node = outer
+
+    def _convert(self, node: fx.Node) -> Any:
+        target: Any = node.target
+        fake = node.meta.get("val")
+        if (custom := self.custom_convert_map.get(target.__name__)) is not None:
+            return custom(node, self)
+        args, kwargs = self._retrieve((node.args, node.kwargs))
+        if target is operator.getitem:
+            return args[0][args[1]]
+        if target not in CONVERTERS and self._is_known_scalar(fake):
+            return self.symbols.value(fake)
+        for value in leaves((fake, recorded((node.args, node.kwargs)))):
+            require_supported(value)
+        probe(node)
+
+        reason = REFUSALS.get(target)
+        if reason is not None:
+            raise Unsupported(reason)
+        if isinstance(fake, torch.Tensor) and is_empty(self._checked_sizes(fake)):
+            return self.empty(self.sizes(fake), fake.dtype)
+        if target in CONVERTERS:
+            if hasattr(target, "_schema"):
+                arguments = schema_arguments(target, args, kwargs)
+                args = [v for name, v in arguments.items() if not _is_storage(target, name)]
+                kwargs = {}
+            try:
+                return CONVERTERS[target](self, *args, **kwargs)
+            except EagerRaises:
+                raise
+            except Unsupported as declined:
+                reason = str(declined)
+        return self._decompose(node, reason)
+
+    def _is_known_scalar(self, fake: Any) -> bool:
+        if isinstance(fake, SYMBOLIC):
+            return self.symbols.knows(fake.node.expr)
+        # A custom operator's fake result says nothing about its real one.
+        is_custom = getattr(self.node.target, "namespace", "aten") not in ("aten", "prim")
+        return isinstance(fake, int | float) and not is_custom
+
+    def _checked_sizes(self, fake: torch.Tensor) -> list[Size]:
+        """The recorded shape, unless the data decides it. Torch takes every size for 2 or more."""
+        if not all(isinstance(n, int) or self.symbols.knows(n.node.expr) for n in fake.shape):
+            return []
+        sizes = self.sizes(fake)
+        for size in sizes:
+            self.checks.require(size >= 0, "the input is too small for this operator")
+        return sizes
+
+    def _decompose(self, node: fx.Node, declined: str | None) -> Any:
+        target: Any = node.target
+        rule = DECOMPOSITIONS.get(target)
+        if rule is None and torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
+            if not target._can_decompose():
+                raise Unsupported("random sampling is not translated")
+        if rule is None and hasattr(target, "_schema"):
+            rule = decompose.torch_decomposition(target)
+        if rule is None or self._decomposing.count(target) > 1:
+            raise Unsupported(declined or _HOW_TO_ADD.format(_name(target)))
+        try:
+            graph = decompose.trace(node, rule, self.program.fake_mode)
+        except Exception as error:
+            summary = str(error).strip().partition("\n")[0]
+            raise Unsupported(declined or f"its decomposition fails: {summary}") from error
+        self.decomposed.add(node)
+        self._decomposing.append(target)
+        try:
+            self.require_new_guards()
+            return self.walk(graph, self._retrieve(node.all_input_nodes))
+        except Unsupported as error:
+            raise type(error)(declined or str(error)) from error
+        finally:
+            self._decomposing.pop()
+
+    def require_new_guards(self) -> None:
+        """Enforces what torch has assumed about sizes, at export or while decomposing."""
+        for guard in self.program.take_guards():
+            if self.symbols.knows(guard):
+                message = f"the input sizes break the guard {self.symbols.describe(guard)}"
+                self.checks.require(self.symbols.translate(guard), message, "ValueError")
+
+
+def _name(target: Any) -> str:
+    return str(target) if hasattr(target, "namespace") else target.__name__
+
+
+def _is_storage(target: Any, argument: str) -> bool:
+    return target.namespace in ("aten", "prims") and argument in STORAGE_ARGUMENTS
+
+
+def _is_supported(fake: torch.Tensor) -> bool:
+    try:
+        require_supported(fake)
+    except Unsupported:
+        return False
+    return True

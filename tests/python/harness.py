@@ -1,0 +1,143 @@
+"""Runs a function through a translator and a build, and compares it with eager."""
+
+import torch
+import tvm
+from torch.utils import _pytree as pytree
+from tvm import relax
+
+import torch_relax_div as trd
+from torch_relax_div.errors import failed_check
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def export(function, args, dynamic_shapes=None):
+    if isinstance(function, torch.nn.Module):
+        return torch.export.export(function, tuple(args), dynamic_shapes=dynamic_shapes)
+    shapes = dynamic_shapes and (tuple(dynamic_shapes),)
+    return torch.export.export(Function(function), tuple(args), dynamic_shapes=shapes)
+
+
+def translate(function, args, dynamic_shapes=None, **options):
+    return trd.from_exported_program(export(function, args, dynamic_shapes), **options)
+
+
+def _inline(func):
+    """Inlines what can be, as GPU schedules do. That lets the simplifier see across operators."""
+    if not isinstance(func, tvm.tirx.PrimFunc) or "tirx.is_scheduled" in func.attrs:
+        return func
+    schedule = tvm.s_tir.Schedule(func)
+    blocks = tvm.s_tir.dlight.analysis.normalize_prim_func(schedule)
+    if blocks is None:
+        return func
+    tvm.s_tir.dlight.base.try_inline(schedule, blocks)
+    return schedule.mod["main"].without_attr("global_symbol")
+
+
+def _inlined(mod):
+    passes = relax.backend.cpu_generic.legalize_passes(None)
+    mod = tvm.transform.Sequential(passes)(mod)
+    for name, func in mod.functions_items():
+        mod[name] = _inline(func)
+    return relax.build(mod, trd.host_target())
+
+
+def _fused(mod):
+    target = trd.host_target()
+    return relax.build(mod, target, relax_pipeline=relax.get_default_pipeline(target))
+
+
+def _tuned(mod):
+    target = trd.host_target()
+    return relax.build(mod, target, relax_pipeline=trd.get_pipeline(target))
+
+
+BUILDS = {
+    "plain": lambda mod: relax.build(mod, "llvm"),
+    "fused": _fused,
+    "inlined": _inlined,
+    "tuned": _tuned,
+}
+
+
+def to_tvm(value):
+    if not isinstance(value, torch.Tensor):
+        return value
+    return tvm.runtime.from_dlpack(
+        torch.empty(value.shape, dtype=value.dtype).copy_(value.detach())
+    )
+
+
+def to_torch(value):
+    if isinstance(value, tvm.runtime.Tensor):
+        return torch.from_dlpack(value)
+    return tuple(map(to_torch, value)) if isinstance(value, tvm.ir.Array) else value
+
+
+def runner(executable):
+    main = relax.VirtualMachine(executable, tvm.cpu())["main"]
+
+    def run(*args):
+        try:
+            return to_torch(main(*map(to_tvm, args)))
+        except RuntimeError as error:
+            raise failed_check(error) or error from None
+
+    return run
+
+
+def build(mod, how="plain"):
+    assert relax.analysis.check_well_formed(mod)
+    return runner(BUILDS[how](mod))
+
+
+def strided(tensor):
+    """The same values, laid out so that eager takes its scalar path and not its vector path."""
+    if not isinstance(tensor, torch.Tensor) or tensor.ndim == 0:
+        return tensor
+    return torch.stack([tensor, tensor], -1)[..., 0]
+
+
+def assert_identical(actual, expected):
+    """Bit for bit, NaN payloads aside."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    same = actual == expected
+    if expected.is_floating_point():
+        same = (same & (actual.signbit() == expected.signbit())) | (
+            actual.isnan() & expected.isnan()
+        )
+    wrong = (~same).reshape(-1).nonzero()[:5, 0]
+    assert same.all(), (
+        f"{(~same).sum()} differ; at {wrong.tolist()} got {actual.reshape(-1)[wrong].tolist()}, "
+        f"expected {expected.reshape(-1)[wrong].tolist()}"
+    )
+
+
+def assert_matches(actual, expected, exact=False, **tolerance):
+    actual, expected = pytree.tree_leaves(actual), pytree.tree_leaves(expected)
+    assert len(actual) == len(expected)
+    for got, wanted in zip(actual, expected):
+        if not isinstance(wanted, torch.Tensor):
+            assert got == wanted
+        elif exact or not wanted.is_floating_point():
+            assert_identical(got, wanted)
+        else:
+            torch.testing.assert_close(got, wanted, equal_nan=True, **tolerance)
+
+
+def check(function, *args, builds=("plain", "tuned"), dynamic_shapes=None, others=(), **comparison):
+    """Asserts that each build gives eager's result for `args` and for each of `others`."""
+    mod = translate(function, args, dynamic_shapes)
+    for how in builds:
+        run = build(mod, how)
+        for inputs in (args, *others):
+            with torch.no_grad():
+                expected = function(*map(strided, inputs) if comparison.get("exact") else inputs)
+            assert_matches(run(*inputs), expected, **comparison)
