@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .analysis import analyze as analyze
     from .compiler import compile as compile
     from .errors import TranslationError as TranslationError
     from .errors import UnsupportedOperatorError as UnsupportedOperatorError
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from .translator.exported_program import from_exported_program as from_exported_program
     from .translator.fx import FXTranslator as FXTranslator
     from .translator.fx import from_fx as from_fx
+    from .translator.registry import converter as converter
+    from .translator.registry import decomposition as decomposition
+    from .verification import verify as verify
 
 # Names load on first use, so that running a compiled module does not import TVM's compiler.
 _MODULES = {
@@ -25,12 +29,16 @@ _MODULES = {
     "FXTranslator": ".translator.fx",
     "TranslationError": ".errors",
     "UnsupportedOperatorError": ".errors",
+    "analyze": ".analysis",
     "compile": ".compiler",
+    "converter": ".translator.registry",
+    "decomposition": ".translator.registry",
     "from_exported_program": ".translator.exported_program",
     "from_fx": ".translator.fx",
     "get_pipeline": ".pipeline",
     "host_target": ".pipeline",
     "load": ".runtime.file",
+    "verify": ".verification",
 }
 __all__ = list(_MODULES)
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import tvm
+from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 from tvm import relax
 from tvm.target import Target, codegen
@@ -67,18 +68,28 @@ def compile(
     with progress() as step:
         step("exporting")
         exported = capture_module.export(model, args, kwargs, dynamic_shapes)
-        step("translating")
-        translator = ExportedProgramTranslator(runtime_checks=runtime_checks)
-        native = build(translator.translate(exported), target, step)
-        spec = exported.call_spec.out_spec
-        compiled = CompiledModule(
-            native,
-            capture_module.signature(translator.program, model),
-            Outputs(partial(_unflatten, spec), partial(structure.describe, spec)),
-            {weight.name: weight.tensor for weight in translator.program.state},
-        )
-        if target.kind.name == "llvm" and native.obstacle() is None:
-            compiled.prepare()
+        return compile_exported(exported, model, target, runtime_checks, step)
+
+
+def compile_exported(
+    exported: ExportedProgram,
+    model: Any,
+    target: Target,
+    runtime_checks: bool = True,
+    step: Callable[[str], None] = lambda _: None,
+) -> CompiledModule:
+    step("translating")
+    translator = ExportedProgramTranslator(runtime_checks=runtime_checks)
+    native = build(translator.translate(exported), target, step)
+    spec = exported.call_spec.out_spec
+    compiled = CompiledModule(
+        native,
+        capture_module.signature(translator.program, exported, model),
+        Outputs(partial(_unflatten, spec), partial(structure.describe, spec)),
+        {weight.name: weight.tensor for weight in translator.program.state},
+    )
+    if native.obstacle() is None:
+        compiled.prepare()
     return compiled
 
 

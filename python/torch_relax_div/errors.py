@@ -25,6 +25,7 @@ class Refusal:
     operator: str
     reason: str
     location: str
+    node: str  # Its name in the graph.
 
 
 class UnsupportedOperatorError(TranslationError):

@@ -141,3 +141,15 @@ def check(function, *args, builds=("plain", "tuned"), dynamic_shapes=None, other
             with torch.no_grad():
                 expected = function(*map(strided, inputs) if comparison.get("exact") else inputs)
             assert_matches(run(*inputs), expected, **comparison)
+
+
+def operators(mod):
+    """The name and result dtype of each operator or kernel that `main` calls."""
+    found = []
+    for block in mod["main"].body.blocks:
+        for binding in block.bindings:
+            call = binding.value
+            if isinstance(call, tvm.ir.Call) and isinstance(call.op, tvm.ir.Op):
+                name = call.args[0].name_hint if call.op.name == "relax.call_tir" else call.op.name
+                found.append((name.removeprefix("relax."), str(getattr(call.ty, "dtype", ""))))
+    return found

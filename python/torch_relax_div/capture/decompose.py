@@ -1,6 +1,7 @@
 """Traces one node into simpler ones, with torch's decompositions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch._subclasses import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from .program import mutates, recorded
+from .probe import recorded
+from .program import mutates
 
 
 @cache
@@ -24,6 +26,16 @@ def torch_decomposition(operator: OpOverload) -> Callable[..., Any] | None:
     return decomposition_table.get(operator)
 
 
+@contextmanager
+def without_mkldnn() -> Iterator[None]:
+    """With it, some decompositions end in its own opaque operators."""
+    previous, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = previous
+
+
 def trace(node: fx.Node, decomposition: Callable[..., Any], mode: FakeTensorMode) -> fx.GraphModule:
     """A functional graph that computes `node` from `node.all_input_nodes`."""
     inputs = node.all_input_nodes
@@ -31,12 +43,19 @@ def trace(node: fx.Node, decomposition: Callable[..., Any], mode: FakeTensorMode
     def call(*values: Any) -> Any:
         given = dict(zip(inputs, values))
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
-        result = decomposition(*args, **kwargs)
+        # FX freezes its lists, and some decompositions write to theirs.
+        result = decomposition(*(list(x) if isinstance(x, list) else x for x in args), **kwargs)
         if result is NotImplemented:
             raise NotImplementedError("torch does not decompose these arguments")
-        return result
+        return tuple(result) if isinstance(result, tuple) else result  # Not a named tuple.
 
-    with mode, enable_python_dispatcher(), torch.no_grad():
+    with (
+        mode,
+        enable_python_dispatcher(),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+        without_mkldnn(),
+    ):
         # Two nodes can hold one fake tensor, and tracing tells its inputs apart by identity.
         values = [v.detach() if isinstance(v, torch.Tensor) else v for v in recorded(inputs)]
         graph = make_fx(call)(*values)

@@ -45,10 +45,16 @@ def export(
     if not isinstance(args, tuple | list | None):
         raise TypeError(f"args must be a tuple of example arguments, got {type(args).__name__}")
     # Export would take a tensor that is given twice for one input.
-    examples = pytree.tree_map_only(
+    copies = pytree.tree_map_only(
         (torch.Tensor, np.ndarray), _own_copy, (tuple(args or ()), kwargs or {})
     )
-    return torch.export.export(as_module(model), *examples, dynamic_shapes=dynamic_shapes)
+    return torch.export.export(as_module(model), *copies, dynamic_shapes=dynamic_shapes)
+
+
+def examples(exported: ExportedProgram) -> tuple[tuple, dict[str, Any]]:
+    if exported.example_inputs is None:
+        raise ValueError("the exported program holds no example inputs")
+    return exported.example_inputs
 
 
 def _own_copy(value: Any) -> torch.Tensor:
@@ -64,9 +70,8 @@ def _dimension(program: Program, size: Any) -> int | Dimension:
     return Dimension(str(size.node.expr), lower or 0, upper)
 
 
-def signature(program: Program, model: Any) -> Signature:
+def signature(program: Program, exported: ExportedProgram, model: Any) -> Signature:
     """Only `model`, if it is not exported, tells the order and defaults of keyword arguments."""
-    exported = program.exported
     args, kwargs = pytree.tree_unflatten(program.user_inputs, exported.call_spec.in_spec)
     recorded = exported.module_call_graph[0].signature
     names = (recorded and recorded.forward_arg_names) or [f"argument{i}" for i in range(len(args))]

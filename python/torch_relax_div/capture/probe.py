@@ -1,16 +1,20 @@
-"""Finds the calls that export accepts and eager refuses, such as subtracting a bool."""
+"""Runs elementwise nodes in eager on one element, to find where export disagrees with it."""
 
+import copy
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
-
-from ..errors import EagerRaises
-from .program import recorded
+from torch._subclasses import FakeTensorMode
 
 _SCALARS = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+
+
+def recorded(argument: Any) -> Any:
+    """`argument` with each node replaced by the fake value that torch recorded for it."""
+    return fx.node.map_arg(argument, lambda node: node.meta.get("val"))
 
 
 def _describe(value: Any) -> Any:
@@ -27,25 +31,56 @@ def _stand_in(description: tuple[type, Any]) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _complaint(operator: OpOverload, args: tuple, kwargs: tuple) -> str | None:
+def _run(operator: OpOverload, args: tuple, kwargs: tuple, _default: torch.dtype) -> Any:
     try:
-        operator(*map(_stand_in, args), **{name: _stand_in(value) for name, value in kwargs})
+        result = operator(*map(_stand_in, args), **{name: _stand_in(x) for name, x in kwargs})
     except RuntimeError as error:
         # A zero divisor is an error of the call, not of the program: the input may be empty.
         return None if "ZeroDivisionError" in str(error) else str(error).partition("\n")[0]
-    return None
+    return getattr(result, "dtype", None)
 
 
-def probe(node: fx.Node) -> None:
-    """Runs an elementwise node in eager on one element, and raises if eager does."""
-    if not isinstance(node.target, OpOverload) or torch.Tag.pointwise not in node.target.tags:
-        return
+def probe(node: fx.Node) -> torch.dtype | str | None:
+    """The dtype that eager gives, or the error that it raises, if the node can be tried."""
+    target = node.target
+    if not isinstance(target, OpOverload) or torch.Tag.pointwise not in target.tags:
+        return None
     args, kwargs = recorded((node.args, node.kwargs))
-    if any(isinstance(value, list) for value in (*args, *kwargs.values())):
-        return
-    named = tuple(
-        (name, _describe(value)) for name, value in kwargs.items() if name != "memory_format"
+    if target.namespace != "aten" or any(isinstance(x, list) for x in (*args, *kwargs.values())):
+        return None
+    named = tuple((name, _describe(x)) for name, x in kwargs.items() if name != "memory_format")
+    return _run(target, tuple(map(_describe, args)), named, torch.get_default_dtype())
+
+
+def _true_dtype(node: fx.Node) -> torch.dtype | None:
+    """Eager's dtype, where export recorded another, as it does for `bools ** True`."""
+    dtype, fake = probe(node), node.meta.get("val")
+    is_wrong = (
+        isinstance(dtype, torch.dtype) and isinstance(fake, torch.Tensor) and fake.dtype != dtype
     )
-    complaint = _complaint(node.target, tuple(map(_describe, args)), named)
-    if complaint is not None:
-        raise EagerRaises(f"eager PyTorch raises: {complaint}")
+    return dtype if is_wrong else None  # type: ignore[return-value]
+
+
+def with_eager_dtypes(module: fx.GraphModule, mode: FakeTensorMode) -> fx.GraphModule:
+    """`module`, or a copy whose metadata is corrected from each wrong dtype onwards."""
+    if not any(map(_true_dtype, module.graph.nodes)):
+        return module
+    module, changed = fx.GraphModule(module, copy.deepcopy(module.graph)), set()
+    for node in module.graph.nodes:
+        if (
+            node.op != "call_function"
+            or node.target is torch.ops.aten._assert_tensor_metadata.default
+        ):
+            continue
+        if changed.intersection(node.all_input_nodes):
+            before = node.meta.get("val")
+            with mode:
+                after = node.target(*recorded(node.args), **recorded(node.kwargs))
+            if getattr(before, "dtype", 0) != getattr(after, "dtype", 1):
+                node.meta["val"] = after
+                changed.add(node)
+        if (dtype := _true_dtype(node)) is not None:
+            with mode:
+                node.meta["val"] = node.meta["val"].to(dtype)
+            changed.add(node)
+    return module

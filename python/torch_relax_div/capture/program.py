@@ -1,7 +1,7 @@
 """An ExportedProgram as a functional graph with its inputs and outputs sorted by role."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from ..errors import TranslationError
 from .guards import saved_guards
+from .probe import recorded, with_eager_dtypes
 
 aten = torch.ops.aten
 
@@ -43,7 +44,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class Program:
-    exported: ExportedProgram
+    graph_module: fx.GraphModule
     fake_mode: FakeTensorMode
     default_dtype: torch.dtype
     user_inputs: list[fx.Node]  # With those whose Python value is baked into the graph.
@@ -52,12 +53,9 @@ class Program:
     weights: list[Weight]  # The others.
     user_outputs: list[int]  # Positions among the graph's outputs.
     mutations: dict[fx.Node, int]  # From a written input or weight to its new value's position.
+    ranges: Mapping[sympy.Basic, Any]
     guards: dict[sympy.Basic, bool]  # True once taken.
     admits_small_sizes: bool = False  # Whether a lower bound of 2 lets 0 and 1 pass.
-
-    @property
-    def graph_module(self) -> fx.GraphModule:
-        return self.exported.graph_module
 
     def take_guards(self) -> list[sympy.Basic]:
         """The guards that no earlier call returned. Tracing a decomposition can add some."""
@@ -76,7 +74,7 @@ class Program:
 
     def size_range(self, symbol: sympy.Symbol) -> tuple[int | None, int | None]:
         """The integer bounds that the program was exported for; None where there is none."""
-        bounds = self.exported.range_constraints.get(symbol)
+        bounds = self.ranges.get(symbol)
         if bounds is None or not symbol.is_integer:
             return None, None
         lower, upper = (
@@ -96,9 +94,8 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(previous)
 
 
-def recorded(argument: Any) -> Any:
-    """`argument` with each node replaced by the fake value that torch recorded for it."""
-    return fx.node.map_arg(argument, lambda node: node.meta.get("val"))
+def operator_name(target: Any) -> str:
+    return str(target) if hasattr(target, "namespace") else target.__name__
 
 
 def leaves(value: Any) -> list[Any]:
@@ -120,15 +117,15 @@ def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
-def _all_nodes(graph_module: fx.GraphModule) -> Iterator[fx.Node]:
+def call_nodes(graph_module: fx.GraphModule) -> Iterator[fx.Node]:
     for module in graph_module.modules():
         if isinstance(module, fx.GraphModule):
-            yield from module.graph.nodes
+            yield from (node for node in module.graph.nodes if node.op == "call_function")
 
 
 def _recorded_default_dtype(graph_module: fx.GraphModule) -> torch.dtype:
     """The default dtype at export, which shows where floats come from no float and no `dtype`."""
-    for node in _all_nodes(graph_module):
+    for node in call_nodes(graph_module):
         result = node.meta.get("val")
         if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
             continue
@@ -148,12 +145,20 @@ def _is_functional(graph_module: fx.GraphModule) -> bool:
     """An autocast region counts as an effect: its casts are not in the graph yet."""
     return not any(
         mutates(node) or node.target is torch.ops.higher_order.wrap_with_autocast
-        for node in _all_nodes(graph_module)
+        for node in call_nodes(graph_module)
     )
 
 
-def _fake_mode(exported: ExportedProgram) -> FakeTensorMode:
-    values = leaves([node.meta.get("val") for node in exported.graph.nodes])
+def _hidden_writes(graph_module: fx.GraphModule) -> dict[Any, Any]:
+    """Functionalisation sees what `instance_norm` writes only in its decomposition."""
+    operator = aten.instance_norm.default
+    if any(node.target is operator and mutates(node) for node in call_nodes(graph_module)):
+        return {operator: torch.export.default_decompositions()[operator]}
+    return {}
+
+
+def _fake_mode(graph_module: fx.GraphModule) -> FakeTensorMode:
+    values = leaves([node.meta.get("val") for node in graph_module.graph.nodes])
     return detect_fake_mode(values) or FakeTensorMode(shape_env=ShapeEnv())
 
 
@@ -165,16 +170,19 @@ def capture(exported: ExportedProgram) -> Program:
         )
     dtype = _recorded_default_dtype(exported.graph_module)
     examples = leaves(exported.example_inputs or ())
-    guards = saved_guards(exported, _fake_mode(exported).shape_env)
+    guards = saved_guards(exported, _fake_mode(exported.graph_module).shape_env)
     if not _is_functional(exported.graph_module):
         with default_dtype(dtype), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch warns itself.
-            exported = exported.run_decompositions({})
+            exported = exported.run_decompositions(_hidden_writes(exported.graph_module))
+
+    with default_dtype(dtype):
+        graph_module = with_eager_dtypes(exported.graph_module, _fake_mode(exported.graph_module))
 
     signature = exported.graph_signature
     tensors = {**exported.state_dict, **exported.constants}
     user_inputs, weights = [], []
-    for node, spec in zip(exported.graph.find_nodes(op="placeholder"), signature.input_specs):
+    for node, spec in zip(graph_module.graph.find_nodes(op="placeholder"), signature.input_specs):
         if spec.kind is InputKind.USER_INPUT:
             user_inputs.append(node)
         elif spec.target is not None and isinstance(tensor := tensors[spec.target], torch.Tensor):
@@ -195,8 +203,8 @@ def capture(exported: ExportedProgram) -> Program:
     state = [weight for weight in weights if weight.node in written]
     order = [*user_inputs, *(weight.node for weight in state)]
     return Program(
-        exported=exported,
-        fake_mode=_fake_mode(exported),
+        graph_module=graph_module,
+        fake_mode=_fake_mode(exported.graph_module),
         default_dtype=dtype,
         user_inputs=user_inputs,
         examples=examples,
@@ -204,5 +212,26 @@ def capture(exported: ExportedProgram) -> Program:
         weights=[weight for weight in weights if weight.node not in written],
         user_outputs=user_outputs,
         mutations={node: written[node] for node in order if node in written},
+        ranges=exported.range_constraints,
         guards=dict.fromkeys(guards, False),
+    )
+
+
+def capture_graph(graph_module: fx.GraphModule) -> Program:
+    """A functional ATen graph from `torch.compile`, whose guards dynamo enforces."""
+    fake_mode = _fake_mode(graph_module)
+    shape_env = fake_mode.shape_env or ShapeEnv()
+    graph_module = with_eager_dtypes(graph_module, fake_mode)
+    return Program(
+        graph_module=graph_module,
+        fake_mode=fake_mode,
+        default_dtype=torch.get_default_dtype(),
+        user_inputs=list(graph_module.graph.find_nodes(op="placeholder")),
+        examples=[],
+        state=[],
+        weights=[],
+        user_outputs=list(range(len(graph_module.graph.output_node().args[0]))),  # type: ignore[arg-type]
+        mutations={},
+        ranges=shape_env.var_to_range,
+        guards={guard.expr: True for guard in shape_env.guards},
     )

@@ -1,8 +1,10 @@
 """Scaled dot-product attention. Relax's own makes a fully masked row NaN, where torch gives 0."""
 
 import math
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from tvm import tirx
 
 from ..translator import arithmetic
@@ -14,6 +16,7 @@ from ._prelude import (
     Translator,
     aten,
     converter,
+    decomposition,
     dtype_of,
     is_empty,
     rank_of,
@@ -73,3 +76,118 @@ def attention(
         )
     weights = softmax(t, scores, rank_of(scores) - 1, safe=True)
     return t.cast(product(t, weights, t.widen(value)), dtype_of(query))
+
+
+# AOTAutograd lowers attention to these two, whose saved statistic is each row's log-sum-exp.
+
+
+def _scores(
+    query: torch.Tensor, key: torch.Tensor, is_causal: bool, mask: torch.Tensor | None, scale: float
+) -> torch.Tensor:
+    scores = query @ key.mT * scale
+    if is_causal:
+        visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).tril()
+        scores = torch.where(visible, scores, -math.inf)
+    return scores if mask is None else scores + mask
+
+
+def _wide_heads(x: torch.Tensor, heads: int) -> torch.Tensor:
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    return x[:, :, None].expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2)
+
+
+@decomposition(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def flash_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    _dropout: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: torch.Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    q, k, v = (_wide_heads(x, query.shape[1]) for x in (query, key, value))
+    scores = _scores(q, k, is_causal, attn_mask, q.shape[-1] ** -0.5 if scale is None else scale)
+    statistic = scores.logsumexp(-1)
+    result = (aten._safe_softmax(scores, -1) @ v).to(query.dtype)
+    return result, torch.where(statistic == -math.inf, 0, statistic)
+
+
+@decomposition(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+def flash_attention_backward(
+    grad: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    result: torch.Tensor,
+    statistic: torch.Tensor,
+    _dropout: float,
+    is_causal: bool,
+    *,
+    attn_mask: torch.Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[torch.Tensor, ...]:
+    g, q, k, v, out = (_wide_heads(x, query.shape[1]) for x in (grad, query, key, value, result))
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    weights = (_scores(q, k, is_causal, attn_mask, scale) - statistic[..., None]).exp()
+    grad_scores = weights * (g @ v.mT - (g * out).sum(-1, keepdim=True)) * scale
+    grads = zip((grad_scores @ k, grad_scores.mT @ q, weights.mT @ g), (query, key, value))
+    return tuple(x.unflatten(1, (like.shape[1], -1)).sum(2).to(like.dtype) for x, like in grads)
+
+
+# Without gradients, `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` call these two.
+
+_KEY_PADDING_MASK = 1
+
+
+@decomposition(aten._native_multi_head_attention.default)
+def multi_head_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    _width: int,
+    heads: int,
+    in_weight: torch.Tensor,
+    in_bias: torch.Tensor,
+    out_weight: torch.Tensor,
+    out_bias: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    need_weights: bool = True,
+    average_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    q, k, v = (
+        F.linear(*operands).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for operands in zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3))
+    )
+    scores = q @ k.mT * q.shape[-1] ** -0.5
+    if mask is not None:
+        hidden = mask[:, None, None] if mask_type == _KEY_PADDING_MASK else mask
+        scores = scores.masked_fill(hidden.bool(), -math.inf)
+    weights = scores.softmax(-1)
+    result = F.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    if not need_weights:
+        return result, result.new_empty(0)
+    return result, weights.mean(1) if average_weights else weights
+
+
+@decomposition(aten._transformer_encoder_layer_fwd.default)
+def encoder_layer(x: torch.Tensor, width: int, heads: int, *options: Any) -> torch.Tensor:
+    projections, (use_gelu, norm_first, epsilon), norms = options[:4], options[4:7], options[7:11]
+    up, down, (mask, mask_type, *_) = options[11:13], options[13:15], (*options[15:], None, None)
+
+    def attend(y: torch.Tensor) -> torch.Tensor:
+        return multi_head_attention(
+            y, y, y, width, heads, *projections, mask, False, True, mask_type
+        )[0]  # type: ignore[call-arg]
+
+    def feed_forward(y: torch.Tensor) -> torch.Tensor:
+        return F.linear((F.gelu if use_gelu else F.relu)(F.linear(y, *up)), *down)
+
+    for layer, weight, bias in ((attend, *norms[:2]), (feed_forward, *norms[2:])):
+        if norm_first:
+            x = x + layer(F.layer_norm(x, [width], weight, bias, epsilon))
+        else:
+            x = F.layer_norm(x + layer(x), [width], weight, bias, epsilon)
+    return x

@@ -1,7 +1,7 @@
 """Branches, loops, regions and assertions."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from ..translator import arithmetic
 from ..translator.checks import branch
 from ..translator.conformance import conform
 from ..translator.values import is_symbolic
-from ._prelude import Operand, R, Tensor, Translator, aten, converter, is_tensor, shape_of
+from ._prelude import Operand, R, Tensor, Translator, aten, converter, is_tensor
 from .data_dependent import item
 
 higher_order = torch.ops.higher_order
@@ -43,28 +43,8 @@ def assert_tensor(t: Translator, x: Tensor, message: str = "an assertion failed"
     )
 
 
-@contextmanager
-def _conditionally(t: Translator) -> Iterator[None]:
-    """Code that may not run. Its checks stay inside it."""
-    t.checks.flush()
-    outer, t.checks.conditional = t.checks.conditional, True
-    try:
-        yield
-    finally:
-        t.checks.conditional = outer
-
-
 def _as_tensor(t: Translator, value: Operand) -> Tensor:
     return t.owned(value if is_tensor(value) else t.scalar(value, torch.int64))
-
-
-def _arm(t: Translator, emit: Callable[[], Sequence[Any]]) -> Any:
-    def checked() -> Any:
-        results = [_as_tensor(t, x) for x in emit()]
-        t.checks.flush()
-        return t.emit(relax.Tuple(results))
-
-    return branch(t.block_builder, checked)
 
 
 def _condition(t: Translator, predicate: Operand) -> Tensor:
@@ -72,10 +52,75 @@ def _condition(t: Translator, predicate: Operand) -> Tensor:
 
 
 def _unpacked(t: Translator, results: Any, recorded: Sequence[Any]) -> list[Any]:
+    """Ints cross a function's boundary as tensors."""
     values = [t.emit(results[i]) for i in range(len(recorded))]
     return [
         x if isinstance(fake, torch.Tensor) else item(t, x) for x, fake in zip(values, recorded)
     ]
+
+
+class _Function:
+    """A Relax function of some values and of all the sizes known so far.
+
+    Code that may not run lives in one. TVM's memory planner would let the two arms of an `If`
+    share storage that only one of them allocates.
+    """
+
+    def __init__(self, t: Translator, name: str, values: Sequence[Any]):
+        self._t, self._name = t, t.block_builder.get_unique_name(name)
+        known = collect([*t.symbols.values.values(), *filter(is_symbolic, values)], ir.Var)
+        self._sizes = relax.ShapeExpr(list(dict.fromkeys(known)))
+        self._is_passed = [is_tensor(x) and isinstance(x, ir.Var) for x in values]
+        self.values = [
+            relax.Var("x", x.ty) if passed else x for x, passed in zip(values, self._is_passed)
+        ]
+        self._parameters = [
+            relax.Var("sizes", self._sizes.ty),
+            *compress(self.values, self._is_passed),
+        ]
+        self._callee: Any = None
+        t.checks.has_requirements = True  # It is impure, so that it may hold checks.
+
+    def declare(self, results: Sequence[Tensor]) -> None:
+        """Lets the body call the function. It returns tensors like `results`, some of `values`."""
+        stub = relax.Function(self._parameters, relax.Tuple(results), is_pure=False)
+        self._callee = self._t.block_builder.add_func(
+            stub.with_attr("stub", self._name), self._name
+        )
+
+    def define(self, emit: Callable[[], Any]) -> None:
+        t, builder = self._t, self._t.block_builder
+
+        def checked() -> Any:
+            result = emit()
+            t.checks.flush()
+            return result
+
+        t.checks.flush()
+        outer = t.checks.conditional, t.symbols.values
+        t.checks.conditional, t.symbols.values = True, dict(t.symbols.values)
+        builder.begin_scope(self._parameters)
+        try:
+            body = builder.normalize(branch(builder, checked))
+        finally:
+            builder.end_scope()
+            t.checks.conditional, t.symbols.values = outer
+        function = relax.utils.copy_with_new_vars(
+            relax.Function(self._parameters, body, is_pure=False)
+        )
+        if self._callee is None:
+            self._callee = builder.add_func(function, self._name)
+        else:
+            builder.update_func(self._callee, function)
+
+    def __call__(self, values: Sequence[Any]) -> Any:
+        return self._t.emit(
+            relax.Call(self._callee, [self._sizes, *compress(values, self._is_passed)])
+        )
+
+
+def _tuple(t: Translator, values: Sequence[Any]) -> Any:
+    return t.emit(relax.Tuple([_as_tensor(t, x) for x in values]))
 
 
 @converter(higher_order.cond)
@@ -88,10 +133,12 @@ def cond(
 ) -> Any:
     if isinstance(predicate, bool):
         return t.walk(if_true if predicate else if_false, operands)
-    condition = _condition(t, predicate)
-    with _conditionally(t):
-        arms = [_arm(t, lambda: t.walk(graph, operands)) for graph in (if_true, if_false)]
-    return _unpacked(t, t.emit(relax.If(condition, *arms)), t.node.meta["val"])
+    arms = []
+    for graph in (if_true, if_false):
+        arm = _Function(t, "branch", operands)
+        arm.define(lambda: _tuple(t, t.walk(graph, arm.values)))
+        arms.append(branch(t.block_builder, lambda: arm(operands)))
+    return _unpacked(t, t.emit(relax.If(_condition(t, predicate), *arms)), t.node.meta["val"])
 
 
 def _walk_loop_graph(
@@ -117,52 +164,49 @@ def while_loop(
 ) -> list[Any]:
     """Relax loops by recursion, on the C stack. Doubling the steps at each level keeps it shallow.
 
-    `run(depth, ...)` makes up to `2 ** depth` steps. Its state starts with whether to go on.
+    `run(*state, *extra, depth)` makes up to `2 ** depth` steps. The state starts with whether to.
     """
-    builder = t.block_builder
 
     def tested(values: Sequence[Any], extra: Sequence[Any]) -> list[Tensor]:
         tensors = [_as_tensor(t, x) for x in values]
-        return [_condition(t, *leaves(_walk_loop_graph(t, test, tensors, extra))), *tensors]
+        go_on = _condition(t, *leaves(_walk_loop_graph(t, test, tensors, extra)))
+        return [_as_tensor(t, go_on), *tensors]
 
     first = tested(carried, extra)
-    outer = [x for x in extra if is_tensor(x) and isinstance(x, ir.Var)]
-    known = collect([*t.symbols.values.values(), *filter(is_symbolic, extra)], ir.Var)
-    sizes = relax.ShapeExpr(list(dict.fromkeys(known)))
-    arguments = [t.scalar(62, torch.int64), sizes, *outer, *first]
-    parameters = [relax.Var(f"loop{i}", x.ty) for i, x in enumerate(arguments)]
-    depth, fixed, state = parameters[0], parameters[1 : -len(first)], parameters[-len(first) :]
-    inner = iter(fixed[1:])
-    inner_extra = [next(inner) if is_tensor(x) and isinstance(x, ir.Var) else x for x in extra]
+    count = len(first)
+    step = _Function(t, "loop_step", [*first, *extra])
+    given = step.values[count:]
+    step.define(
+        lambda: _tuple(t, tested(_walk_loop_graph(t, body, step.values[1:count], given), given))
+    )
 
-    result_type = relax.TupleType([x.ty for x in first])
-    declaration = relax.Function(parameters, relax.Tuple(state), result_type, is_pure=False)
-    name = builder.get_unique_name("while_loop")
-    run = builder.add_func(declaration.with_attr("name", name), name)
+    arguments = [*first, *extra, _as_tensor(t, 62)]
+    run = _Function(t, "loop", arguments)
+    *same, depth = run.values
+    run.declare(same[:count])
 
-    def call(arguments: list[Any]) -> list[Tensor]:
-        results = t.emit(relax.Call(run, arguments))
-        return [t.assume_shape(t.emit(results[i]), shape_of(x)) for i, x in enumerate(first)]
+    def dispatch() -> Any:
+        is_leaf, shallower = (
+            t.emit(f(depth, t.scalar(n, torch.int64))) for f, n in ((R.equal, 0), (R.subtract, 1))
+        )
 
-    def step() -> list[Tensor]:
-        return tested(_walk_loop_graph(t, body, state[1:], inner_extra), inner_extra)
+        def twice() -> Any:
+            halfway = run([*same, shallower])
+            return run([*(t.emit(halfway[i]) for i in range(count)), *same[count:], shallower])
 
-    def twice() -> list[Tensor]:
-        shallower = t.emit(R.subtract(depth, t.scalar(1, torch.int64)))
-        return call([shallower, *fixed, *call([shallower, *fixed, *state])])
+        def advance() -> Any:
+            return t.emit(
+                relax.If(
+                    is_leaf,
+                    branch(t.block_builder, lambda: step(same)),
+                    branch(t.block_builder, twice),
+                )
+            )
 
-    def advance() -> Any:
-        is_leaf = t.emit(R.equal(depth, t.scalar(0, torch.int64)))
-        return t.emit(relax.If(is_leaf, _arm(t, step), _arm(t, twice)))
+        return t.emit(
+            relax.If(same[0], branch(t.block_builder, advance), relax.Tuple(same[:count]))
+        )
 
-    def advance_unless_done() -> Any:
-        return t.emit(relax.If(state[0], branch(builder, advance), relax.Tuple(state)))
-
-    with _conditionally(t):
-        builder.begin_scope(parameters)
-        definition = builder.normalize(branch(builder, advance_unless_done))
-        builder.end_scope()
-    function = relax.Function(parameters, definition, result_type, is_pure=False)
-    builder.update_func(run, relax.utils.copy_with_new_vars(function))
-    t.checks.has_requirements = True  # `run` is impure so that it may hold checks.
-    return _unpacked(t, call(arguments)[1:], t.node.meta["val"])
+    run.define(dispatch)
+    last = run(arguments)
+    return _unpacked(t, [t.emit(last[i]) for i in range(1, count)], t.node.meta["val"])

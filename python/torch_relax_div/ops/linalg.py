@@ -46,6 +46,7 @@ def product(t: Translator, a: Tensor, b: Tensor) -> Tensor:
     elif not dtype.is_floating_point:
         wide = torch.promote_types(dtype, torch.int32)
     result = t.emit(R.matmul(a, b, out_dtype=None if wide is dtype else tvm_name(wide)))
+    result = t.or_if_empty(result, [depth], 0)
     return t.cast(
         result if dtype.is_floating_point else t.wrapped(result), computation_dtype(dtype)
     )

@@ -1,24 +1,17 @@
 """`pow`, with the shortcuts that torch takes for some exponents. They differ at -inf and -0.0."""
 
 from functools import partial
+from typing import Any
 
 import torch
+from tvm import tirx
 
-from ..tir.scalar import libm, like, select, share
+from ..tir.code import load
+from ..tir.function import LaneCode
+from ..tir.scalar import libm, like, select
 from ..translator import arithmetic
 from ..translator.division import float_division
-from ._prelude import (
-    Operand,
-    R,
-    Scalar,
-    Tensor,
-    Translator,
-    aten,
-    converter,
-    dtype_of,
-    prims,
-    shape_of,
-)
+from ._prelude import Operand, R, Tensor, Translator, aten, converter, dtype_of, prims, shape_of
 
 
 def _by_squaring(t: Translator, base: Tensor, exponent: int) -> Tensor:
@@ -29,14 +22,23 @@ def _by_squaring(t: Translator, base: Tensor, exponent: int) -> Tensor:
     return arithmetic.multiply(t, square, base) if exponent % 2 else square
 
 
-def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
-    base, exponent = share(base), share(exponent)
-    result, square = like(base, 1), base
-    for bit in range(exponent.ty.dtype.bits - 1):
-        result = share(result * select(((exponent >> bit) & 1).equal(1), square, 1))
-        square = share(square * square)
-    unit = select((exponent & 1).equal(1), base, 1)
-    return select(exponent < 0, select(base.equal(1) | base.equal(-1), unit, 0), result)
+def _integer_power(t: Translator, base: Tensor, exponent: Tensor) -> Tensor:
+    (base, exponent), shape = t.align(base, exponent)
+
+    def write(code: LaneCode, bases: Any, exponents: Any, result: Any) -> None:
+        with code.lanes(shape) as at:
+            x, n = load(bases, at), load(exponents, at)
+            # A negative power is 0, except of 1 and -1, where only its parity counts.
+            total = code.cell(select(tirx.all(n < 0, x != 1, x != -1), like(x, 0), 1))
+            square, remaining = code.cell(x), code.cell(select(n < 0, n & 1, n))
+            with code.repeat_while(remaining.value > 0):
+                total.set(total.value * select((remaining.value & 1) > 0, square.value, 1))
+                square.set(square.value * square.value)
+                remaining.set(remaining.value >> 1)
+            code.store(result, at, total.value)
+
+    operands = [t.broadcast_to(x, shape) for x in (base, exponent)]
+    return t.procedure("pow", write, operands, [(shape, dtype_of(base))])[0]
 
 
 @converter(aten.pow.Tensor_Tensor, aten.pow.Scalar, prims.pow.default)
@@ -48,8 +50,8 @@ def power(t: Translator, base: Operand, exponent: Operand) -> Tensor:
             t.pointwise("pow", partial(libm, "pow"), t.widen(base), t.widen(exponent)), dtype
         )
     wide = torch.promote_types(dtype, torch.int32)
-    result = t.pointwise("pow", _integer_power, t.cast(base, wide), t.cast(exponent, wide))
-    return t.cast(t.wrapped(result), dtype)
+    result = _integer_power(t, t.cast(base, wide), t.cast(exponent, wide))
+    return t.cast(result, dtype)
 
 
 @converter(aten.pow.Tensor_Scalar)

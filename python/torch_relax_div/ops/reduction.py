@@ -23,6 +23,7 @@ from ._prelude import (
     converter,
     decomposition,
     dtype_of,
+    is_empty,
     numel_of,
     prims,
     rank_of,
@@ -51,7 +52,15 @@ def _count(x: Tensor, axes: Sequence[int]) -> Size:
 def _reduce(
     t: Translator, operator: Callable[..., Any], x: Tensor, axes: list[int], keepdim: bool
 ) -> Tensor:
-    return t.emit(operator(x, axes, keepdim)) if axes else x
+    if not axes:
+        return x
+    sizes = [shape_of(x)[axis] for axis in axes]
+    if is_empty(sizes):
+        shape = [
+            1 if a in axes else n for a, n in enumerate(shape_of(x)) if keepdim or a not in axes
+        ]
+        return t.full(shape, operator is R.prod, dtype_of(x))
+    return t.or_if_empty(t.emit(operator(x, axes, keepdim)), sizes, operator is R.prod)
 
 
 def accumulator_dtype(dtype: torch.dtype, count: Size) -> torch.dtype:

@@ -193,6 +193,15 @@ def index_copy(
     return x.scatter(dim, _along(x, dim, positions, source), source)
 
 
+@decomposition(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(x: torch.Tensor, dim: int, positions: torch.Tensor, value: Any) -> torch.Tensor:
+    size = x.shape[dim] if x.ndim else 1
+    chosen = x.new_zeros(size, dtype=torch.bool).index_put(
+        (positions.reshape(-1),), x.new_ones((), dtype=torch.bool)
+    )
+    return x.masked_fill(_along(x, dim, chosen, x).bool(), value)
+
+
 @decomposition(aten.index_reduce.default)
 def index_reduce(
     x: torch.Tensor,
@@ -243,6 +252,16 @@ def histc(x: torch.Tensor, bins: int = 100, min: float = 0, max: float = 0) -> t
         .scatter_add(0, slots, inside.long())
         .to(x.dtype)
     )
+
+
+@decomposition(aten.embedding_renorm.default)
+def embedding_renorm(
+    table: torch.Tensor, positions: torch.Tensor, limit: float, p: float
+) -> torch.Tensor:
+    rows = table[positions.reshape(-1)]
+    norms = torch.linalg.vector_norm(rows, p, 1, keepdim=True).double()
+    scales = torch.where(norms > limit, limit / (norms + 1e-7), 1)
+    return table.index_put((positions.reshape(-1),), (rows * scales).to(table.dtype))
 
 
 def _embedding_bag(

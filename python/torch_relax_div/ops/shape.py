@@ -8,6 +8,7 @@ import torch
 from tvm import tirx
 
 from ..tir.scalar import all_of, clamp, in_range, index, maximum, product, replaced, select
+from ..translator.conformance import bind_symbol
 from ._prelude import (
     Operand,
     R,
@@ -152,7 +153,16 @@ def slice_(
         assumed = t.symbols.value(recorded)
         t.checks.require_equal(length, assumed, "the slice is not as long as it was at export")
         length = assumed
+    _bind_offset(t, axis, first)
     return narrow(t, x, axis, first, length, step)
+
+
+def _bind_offset(t: Translator, axis: int, first: Size) -> None:
+    """Torch makes up a symbol for the storage offset of a view that starts where the data says."""
+    source, offset = t.node.all_input_nodes[0].meta["val"], t.node.meta["val"].storage_offset()
+    if isinstance(offset, torch.SymInt) and not t.symbols.knows(offset.node.expr):
+        base, stride = map(t.symbols.value, (source.storage_offset(), source.stride(axis)))
+        bind_symbol(t, offset, base + first * stride, "the offset of a view")
 
 
 def _position(t: Translator, position: Size, size: Size) -> Size:
@@ -171,9 +181,9 @@ def _position(t: Translator, position: Size, size: Size) -> Size:
 @converter(aten.select.int, aten.select_copy.int)
 def select_(t: Translator, x: Tensor, dim: int, position: Size) -> Tensor:
     axis = axis_of(x, dim)
-    return t.reshape(
-        narrow(t, x, axis, _position(t, position, shape_of(x)[axis]), 1), t.result_shape()
-    )
+    first = _position(t, position, shape_of(x)[axis])
+    _bind_offset(t, axis, first)
+    return t.reshape(narrow(t, x, axis, first, 1), t.result_shape())
 
 
 @converter(aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default, aten.split.sizes)

@@ -1,5 +1,6 @@
 """Elementwise functions of one tensor."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -64,6 +65,11 @@ def round_decimals(x: Scalar, decimals: int) -> Scalar:
     if decimals < 0:
         return tirx.nearbyint(scalar.divide(x, scale)) * scale
     return scalar.divide(tirx.nearbyint(x * scale), scale)
+
+
+@float_function(aten.angle.default)
+def angle(x: Scalar) -> Scalar:
+    return select(x < 0, math.pi, select(scalar.is_nan(x), x, 0))
 
 
 @float_function(aten.frac.default)

@@ -71,3 +71,14 @@ class Library:
         finally:
             self._idle.append(main)
         return [torch.from_dlpack(x) if isinstance(x, tvm.runtime.Tensor) else x for x in results]
+
+
+def unaliased(results: list[Any], arguments: list[Any]) -> list[Any]:
+    """`main` may hand back an argument, or one tensor twice. Each result gets memory of its own."""
+    taken = {x.data_ptr() for x in arguments if isinstance(x, torch.Tensor)}
+    for position, result in enumerate(results):
+        if isinstance(result, torch.Tensor):
+            if result.data_ptr() in taken:
+                results[position] = result.detach().clone()
+            taken.add(result.data_ptr())
+    return results

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .library import Library
+from .library import Library, unaliased
 from .processor import architecture, missing_features
 from .signature import Signature
 from .structure import Structure
@@ -106,6 +106,14 @@ class CompiledModule:
             )
         return self._library
 
+    @property
+    def device(self) -> torch.device:
+        return self._native.device
+
+    def flat_inputs(self, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+        """Checks a call, and gives the tensors and ints that the library's `main` takes for it."""
+        return self._signature.bind(args, kwargs, self.device)
+
     @cached_property
     def state(self) -> Mapping[str, torch.Tensor]:
         """The buffers that the program writes to, by name. Calls update these tensors in place."""
@@ -139,7 +147,7 @@ class CompiledModule:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         library = self.prepare()
-        inputs = self._signature.bind(args, kwargs, self._native.device)
+        inputs = self.flat_inputs(args, kwargs)
         with self._lock if self._initial_state or self._mutated else nullcontext():
             arguments = [*inputs, *self.state.values()]
             written = [*self._mutated, *range(len(inputs), len(arguments))]
@@ -152,7 +160,7 @@ class CompiledModule:
                     for path, x in zip(self._paths, inputs)
                 ]
                 raise ValueError(f"{error}; got {', '.join(shapes)}") from None
-            results = _unaliased(results, arguments)
+            results = unaliased(results, arguments)
             count = len(results) - len(written)
             for position, value in zip(written, results[count:]):
                 arguments[position].detach().copy_(value)
@@ -178,14 +186,3 @@ class CompiledModule:
                     raise ValueError(
                         f"{names[position]} is written to, so it must not share memory with {names[other]}"
                     )
-
-
-def _unaliased(results: list[Any], arguments: list[Any]) -> list[Any]:
-    """`main` may hand back an argument, or one tensor twice. Each result gets memory of its own."""
-    taken = {x.data_ptr() for x in arguments if isinstance(x, torch.Tensor)}
-    for position, result in enumerate(results):
-        if isinstance(result, torch.Tensor):
-            if result.data_ptr() in taken:
-                results[position] = result.detach().clone()
-            taken.add(result.data_ptr())
-    return results

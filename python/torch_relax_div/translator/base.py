@@ -6,25 +6,24 @@ from typing import Any
 
 import torch
 from torch import fx
-from tvm import tirx
 
 from ..capture import decompose
-from ..capture.probe import probe
-from ..capture.program import Program, leaves, recorded, schema_arguments
+from ..capture.probe import probe, recorded
+from ..capture.program import Program, leaves, mutates, operator_name, schema_arguments
 from ..capture.source import location
-from ..dtypes import HALVES
+from ..dtypes import HALVES, SUPPORTED
 from ..errors import EagerRaises, Refusal, Unsupported
 from ..symbolic import SYMBOLIC
-from ..tir.scalar import Scalar, Size
+from ..tir.scalar import Scalar, Size, all_of
 from .conformance import conform, require_supported
 from .division import float_division, integer_division
 from .emitter import Emitter
 from .promotion import Promotion, promoted_dtype
 from .registry import CONVERTERS, DECOMPOSITIONS, REFUSALS, STORAGE_ARGUMENTS
-from .values import Operand, Tensor, constant, dtype_of, is_empty, is_tensor, shape_of
+from .values import Operand, Tensor, dtype_of, is_empty, is_tensor, shape_of
 
 _HOW_TO_ADD = (
-    "it has no converter or decomposition. Register one with "
+    "{0} has no converter or decomposition. Register one with "
     "`@torch_relax_div.decomposition(torch.ops.{0})` on a PyTorch function that computes the same, "
     "or with `@torch_relax_div.converter(torch.ops.{0})` on one that emits Relax"
 )
@@ -114,7 +113,7 @@ class BaseTranslator(Emitter):
         sizes = [size for size in sizes if size != 1]
         if any(self.symbols.proves(size > 1) for size in sizes):
             return False
-        return tirx.all(*(size == 1 for size in sizes)) if sizes else True
+        return all_of(size == 1 for size in sizes) if sizes else True
 
     # What converters know of their node
 
@@ -146,7 +145,7 @@ class BaseTranslator(Emitter):
         for node in graph_module.graph.nodes:
             if node.op == "get_attr":
                 value = operator.attrgetter(node.target)(graph_module)
-                self.env[node] = constant(value) if isinstance(value, torch.Tensor) else value
+                self.env[node] = self.weight(value) if isinstance(value, torch.Tensor) else value
             elif node.op == "call_function" and self._decomposing:
                 self.env[node] = self._translate(node)
             elif node.op == "call_function":
@@ -160,7 +159,9 @@ class BaseTranslator(Emitter):
             return self._translate(node)
         except Unsupported as reason:
             if node.target is not operator.getitem:
-                self.refusals.append(Refusal(_name(node.target), str(reason), where))
+                self.refusals.append(
+                    Refusal(operator_name(node.target), str(reason), where, node.name)
+                )
             return self.stand_in(node.meta.get("val"))
 
     def stand_in(self, fake: Any) -> Any:
@@ -171,7 +172,9 @@ class BaseTranslator(Emitter):
             for symbol in size.node.expr.free_symbols if isinstance(size, SYMBOLIC) else ():
                 self.symbols.values.setdefault(symbol, self.symbols.new_size(symbol.name))
         if isinstance(fake, torch.Tensor):
-            return self.empty(self.sizes(fake), fake.dtype if _is_supported(fake) else torch.uint8)
+            return self.empty(
+                self.sizes(fake), fake.dtype if fake.dtype in SUPPORTED else torch.uint8
+            )
         return self.symbols.value(fake)
 
     def _translate(self, node: fx.Node) -> Any:
@@ -194,9 +197,14 @@ class BaseTranslator(Emitter):
             return self.symbols.value(fake)
         for value in leaves((fake, recorded((node.args, node.kwargs)))):
             require_supported(value)
-        probe(node)
+        if isinstance(complaint := probe(node), str):
+            raise EagerRaises(f"eager PyTorch raises: {complaint}")
 
-        reason = REFUSALS.get(target)
+        reason = (
+            "torch could not turn its write into a result"
+            if mutates(node)
+            else REFUSALS.get(target)
+        )
         if reason is not None:
             raise Unsupported(reason)
         if isinstance(fake, torch.Tensor) and is_empty(self._checked_sizes(fake)):
@@ -233,13 +241,13 @@ class BaseTranslator(Emitter):
     def _decompose(self, node: fx.Node, declined: str | None) -> Any:
         target: Any = node.target
         rule = DECOMPOSITIONS.get(target)
-        if rule is None and torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
-            if not target._can_decompose():
-                raise Unsupported("random sampling is not translated")
+        is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+        if rule is None and is_random and not target._can_decompose():
+            raise Unsupported("random sampling is not translated")
         if rule is None and hasattr(target, "_schema"):
             rule = decompose.torch_decomposition(target)
         if rule is None or self._decomposing.count(target) > 1:
-            raise Unsupported(declined or _HOW_TO_ADD.format(_name(target)))
+            raise Unsupported(declined or _HOW_TO_ADD.format(operator_name(target)))
         try:
             graph = decompose.trace(node, rule, self.program.fake_mode)
         except Exception as error:
@@ -263,17 +271,5 @@ class BaseTranslator(Emitter):
                 self.checks.require(self.symbols.translate(guard), message, "ValueError")
 
 
-def _name(target: Any) -> str:
-    return str(target) if hasattr(target, "namespace") else target.__name__
-
-
 def _is_storage(target: Any, argument: str) -> bool:
     return target.namespace in ("aten", "prims") and argument in STORAGE_ARGUMENTS
-
-
-def _is_supported(fake: torch.Tensor) -> bool:
-    try:
-        require_supported(fake)
-    except Unsupported:
-        return False
-    return True

@@ -77,8 +77,8 @@ class Checks:
             return
         flags = bad()
         if not is_empty(shape_of(flags)):
-            # The maximum of uint8 starts from 0, so it is also right for no elements.
             flag = self._emitter.emit(relax.op.max(self._emitter.astype(flags, torch.uint8)))
+            flag = self._emitter.or_if_empty(flag, shape_of(flags), 0)
             self._pending.append((flag, self._message(kind, text)))
             self.has_data_checks = True
 

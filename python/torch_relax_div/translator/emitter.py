@@ -131,10 +131,12 @@ class Emitter:
     # Creation
 
     def empty(self, shape: Sequence[Size], dtype: torch.dtype) -> Tensor:
-        """A tensor of no elements, made by a kernel that launches nothing."""
-        attrs = {**OPAQUE, "tirx.is_scheduled": True}
-        output = buffer(shape, tvm_name(dtype))
-        return self._call("empty", [], [output], LaneCode([], []).root(), attrs)[0]
+        """A tensor of no elements. TVM fails on an empty constant, so nothing here folds to one."""
+        sizes = relax.ShapeExpr([index(size) for size in shape])
+        return self.emit(relax.op.builtin.alloc_tensor(sizes, tvm_name(dtype), 0))
+
+    def weight(self, tensor: torch.Tensor) -> Tensor:
+        return constant(tensor) if tensor.numel() else self.empty(list(tensor.shape), tensor.dtype)
 
     def scalar(self, value: Operand, dtype: torch.dtype) -> Tensor:
         """An operand as a tensor of `dtype`. A number that does not fit wraps or rounds."""
@@ -201,8 +203,8 @@ class Emitter:
             return x
         for actual, assumed in zip(shape_of(x), shape, strict=True):
             self.checks.require_equal(actual, assumed, "two sizes that must be equal differ")
-        wanted = relax.TensorType([index(size) for size in shape], x.ty.dtype)
-        return self.block_builder.match_cast(x, wanted)
+        # Not a `match_cast`, which stops fusion, and which TVM's canonicalisation may drop.
+        return self.generate("same", shape, lambda position, source: source(*position), x)
 
     def _agree(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
         trailing = shape[len(shape) - rank_of(x) :]
@@ -274,6 +276,19 @@ class Emitter:
         """
         zero = constant(torch.zeros(1, dtype=dtype_of(x), device="cpu"))
         return self.reshape(self.emit(relax.op.bitwise_xor(x, zero)), shape_of(x))
+
+    def or_if_empty(self, result: Tensor, reduced: Sequence[Size], neutral: int) -> Tensor:
+        """The result of a reduction. If a dynamic size is 0, TVM leaves it uninitialised."""
+        risky = [
+            size > 0
+            for size in reduced
+            if not (isinstance(size, int) or self.symbols.proves(size > 0))
+            and not any(self.symbols.equal(size, kept) for kept in shape_of(result))
+        ]
+        if not risky:
+            return result
+        has_terms = self.scalar(tirx.all(*risky), torch.bool)
+        return self.where(has_terms, result, self.scalar(neutral, dtype_of(result)))
 
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return self.emit(relax.op.where(*self.align(condition, a, b)[0]))

@@ -8,10 +8,12 @@ import tvm
 from torch import fx
 from torch.export import ExportedProgram
 
-from ..capture.program import capture
+from ..capture.program import Program, capture
 from ..tir.scalar import Size
 from .base import BaseTranslator
 from .main_function import TRANSLATION_LOCK, Convention, build_module, declare
+
+_SCALAR_DTYPES = {torch.SymInt: "int64", torch.SymFloat: "float64", torch.SymBool: "bool"}
 
 
 class ExportedProgramTranslator(BaseTranslator):
@@ -21,9 +23,14 @@ class ExportedProgramTranslator(BaseTranslator):
         """Takes the options of `from_exported_program` that shape `main`."""
         with TRANSLATION_LOCK:
             program = capture(exported_program)
+        return self.translate_program(program, **convention)
+
+    def translate_program(
+        self, program: Program, arrange: Callable[[list[Any]], Any] = tuple, **convention: bool
+    ) -> tvm.IRModule:
         parameters = [(w.node.name, w) for w in program.weights if w.is_parameter]
         return build_module(
-            self, program, Convention(**convention), self._declare_inputs, parameters
+            self, program, Convention(**convention), self._declare_inputs, parameters, arrange
         )
 
     def _declare_inputs(self) -> dict[fx.Node, Any]:
@@ -43,8 +50,8 @@ class ExportedProgramTranslator(BaseTranslator):
             fake = node.meta.get("val")
             if isinstance(fake, torch.Tensor):
                 declared[node] = declare(node.name, [size_for(n) for n in fake.shape], fake.dtype)
-            elif isinstance(fake, torch.SymInt):
-                declared[node] = tvm.tirx.Var(node.name, "int64")
+            elif type(fake) in _SCALAR_DTYPES:
+                declared[node] = tvm.tirx.Var(node.name, _SCALAR_DTYPES[type(fake)])
         return declared
 
 

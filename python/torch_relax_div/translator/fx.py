@@ -69,7 +69,8 @@ class FXTranslator(BaseTranslator):
             capture_fx.prepared(model, self._fx_converters, channels_last) as ready,
         ):
             runnable, self._callbacks = ready
-            program = capture(self._export(runnable, inputs))
+            exported = self._export(runnable, inputs)
+            program = capture(exported)
         # `input_info` states no range, and export's lower bound of 2 is only its own habit.
         program = dataclasses.replace(program, admits_small_sizes=True)
 
@@ -87,7 +88,7 @@ class FXTranslator(BaseTranslator):
             Convention(**convention),
             declare_inputs,
             parameters,
-            lambda outputs: capture_fx.nest(program.exported, outputs),
+            lambda outputs: capture_fx.nest(exported, outputs),
         )
 
     def _size(self, size: Any) -> Size:

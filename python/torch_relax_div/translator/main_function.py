@@ -12,13 +12,13 @@ from tvm import ir, relax, tirx
 
 from .. import ops  # noqa: F401  (registers the converters)
 from ..capture.program import Program, Weight, default_dtype
-from ..dtypes import tvm_name
+from ..dtypes import SUPPORTED, tvm_name
 from ..errors import Refusal, Unsupported, UnsupportedOperatorError
 from ..symbolic import SYMBOLIC
 from ..tir.scalar import Size, index, is_nan, literal, negate
 from .base import BaseTranslator
 from .conformance import bind_symbol, require_supported
-from .values import constant, is_symbolic, shape_of
+from .values import constant, dtype_of, is_empty, is_symbolic, shape_of
 
 # Torch's default dtype and TVM's current block builder are global to the process.
 TRANSLATION_LOCK = threading.RLock()
@@ -34,17 +34,20 @@ class Convention:
 
 
 def declare(name: str, shape: Sequence[Size], dtype: torch.dtype) -> Any:
-    return relax.Var(name, relax.TensorType([index(size) for size in shape], tvm_name(dtype)))
+    """An unsupported dtype is refused elsewhere, with the operators that use it."""
+    name_of_dtype = tvm_name(dtype if dtype in SUPPORTED else torch.uint8)
+    return relax.Var(name, relax.TensorType([index(size) for size in shape], name_of_dtype))
 
 
-def _refuse_unsupported_inputs(t: BaseTranslator) -> None:
+def _refuse_unsupported_inputs(t: BaseTranslator) -> set[fx.Node]:
+    refused = set()
     for node in t.program.graph_module.graph.find_nodes(op="placeholder"):
         try:
             require_supported(node.meta.get("val"))
         except Unsupported as reason:
-            t.refusals.append(Refusal("input", str(reason), node.name))
-    if t.refusals:
-        raise UnsupportedOperatorError(t.refusals)
+            t.refusals.append(Refusal("input", str(reason), node.name, node.name))
+            refused.add(node)
+    return refused
 
 
 def _accept_inputs(t: BaseTranslator, declared: dict[fx.Node, Any]) -> dict[fx.Node, Any]:
@@ -74,11 +77,16 @@ def _accept_inputs(t: BaseTranslator, declared: dict[fx.Node, Any]) -> dict[fx.N
             )
     t.require_new_guards()
     return {
-        node: variable
-        if is_symbolic(variable)
-        else t.assume_shape(variable, t.sizes(node.meta["val"]))
-        for node, variable in declared.items()
+        node: _as_recorded(t, variable, node.meta["val"]) for node, variable in declared.items()
     }
+
+
+def _as_recorded(t: BaseTranslator, variable: Any, fake: Any) -> Any:
+    if is_symbolic(variable):
+        return variable
+    if is_empty(t.sizes(fake)):  # Some of TVM's kernels refuse the strides that torch gives these.
+        return t.empty(t.sizes(fake), dtype_of(variable))
+    return t.assume_shape(variable, t.sizes(fake))
 
 
 def _require_twins_equal(t: BaseTranslator, values: dict[fx.Node, Any]) -> None:
@@ -152,7 +160,7 @@ def build_module(
     `arrange` gives the flat outputs the structure that `main` returns them in.
     """
     t.program = program
-    _refuse_unsupported_inputs(t)
+    refused = _refuse_unsupported_inputs(t)
     declared = declare_inputs()
     state = {w.node: declare(w.node.name, w.tensor.shape, w.tensor.dtype) for w in program.state}
     kept = parameters if convention.keep_params_as_input else []
@@ -169,9 +177,11 @@ def build_module(
             values = {**_accept_inputs(t, declared), **state, **weights}
             _require_twins_equal(t, values)
             for weight in program.weights:
-                if weight.node not in values:  # Tied weights share one constant.
+                if weight.node in refused:
+                    values[weight.node] = t.stand_in(weight.tensor)
+                elif weight.node not in values:  # Tied weights share one constant.
                     known = t.params.get(weight.tensor)
-                    values[weight.node] = constant(weight.tensor) if known is None else known
+                    values[weight.node] = t.weight(weight.tensor) if known is None else known
                 t.params[weight.tensor] = values[weight.node]
             placeholders = program.graph_module.graph.find_nodes(op="placeholder")
             inputs = [values.get(node, node.meta.get("val")) for node in placeholders]

@@ -7,7 +7,7 @@ import torch
 import tvm
 from tvm import ir, relax
 
-from ..dtypes import torch_dtype
+from ..dtypes import torch_dtype, tvm_name
 from ..tir.scalar import Size, product, static
 
 Tensor: TypeAlias = Any  # A `relax.Expr` of tensor type.
@@ -54,8 +54,9 @@ def axis_of(tensor: Tensor, dim: int) -> int:
 
 def constant(tensor: torch.Tensor) -> Tensor:
     """A Relax constant that holds a copy of `tensor`."""
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-    return relax.const(tvm.runtime.from_dlpack(copy))
+    copy = tvm.runtime.empty(list(tensor.shape), tvm_name(tensor.dtype))
+    torch.from_dlpack(copy).copy_(tensor.detach())
+    return relax.const(copy)
 
 
 def constant_value(value: Any) -> torch.Tensor | None:

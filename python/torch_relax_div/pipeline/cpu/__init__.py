@@ -16,13 +16,14 @@ from .lower import GenerateKernels
 from .machine import Machine
 
 
-def passes(target: Target) -> list[Any]:
+def passes(target: Target, lift_params: bool) -> list[Any]:
     return [
         *cpu_generic.library_dispatch_passes(target),
         relax.transform.LegalizeOps(skip_ops=list(CONTRACTIONS)),
         GenerateKernels(Machine.of(target)),
         relax.transform.LegalizeOps(),
         relax.transform.DeadCodeElimination(),
+        *([relax.transform.LiftTransformParams()] if lift_params else []),
         ThreadOuterLoops(),
         relax.transform.ToNonDataflow(),
         relax.transform.RemovePurityChecking(),

@@ -4,7 +4,7 @@ from tvm import DataType, ir, tirx
 
 from ...tir.code import Buffer, load
 from ...tir.function import substitute
-from ...tir.scalar import Scalar, Size, ceil_div, index, minimum, product, ravel, unravel
+from ...tir.scalar import Scalar, Size, ceil_div, index, minimum, product, ravel, static, unravel
 from .graph import Contraction, Node
 from .kernel import Kernel, from_storage
 from .loops import is_worth_threads
@@ -100,7 +100,7 @@ def write_contraction(kernel: Kernel, root: Node, node: Contraction) -> None:
     storage, offset, value = kernel.result(root, node, node.position(outer, row, column), total)
 
     with outer_loops(code, [*node.batch, blocks, panels, block], is_worth_threads(work)) as task:
-        *batch, block_index, panel, turn = (code.bind(i) for i in task)
+        *batch, block_index, panel, turn = task
         first = (block_index * block + turn) * tile.rows
         with code.when(first < height):
             # Rows past the end repeat the last one, and are not stored.
@@ -111,10 +111,9 @@ def write_contraction(kernel: Kernel, root: Node, node: Contraction) -> None:
             totals = _multiply(
                 kernel, node, batch, [unravel(n, node.rows) for n in numbers], panel, turn
             )
-            is_exact = isinstance(width, int) and width % tile.columns == 0
-            valid = (
-                tile.columns if is_exact else minimum(tile.columns, width - panel * tile.columns)
-            )
+            valid = static(minimum(tile.columns, width - panel * tile.columns))
+            if isinstance(width, int) and width % tile.columns == 0:
+                valid = tile.columns
             with code.loop(minimum(tile.rows, height - first) if is_ragged else tile.rows) as r:
                 at = dict(zip([*outer, *row], [*batch, *unravel(first + r, node.rows)]))
 

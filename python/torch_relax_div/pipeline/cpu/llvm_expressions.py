@@ -166,6 +166,7 @@ class Expressions(Builder):
 
     def store(self, buffer: Any, offset: Value, value: Value) -> None:
         value, address = self.cast(value, _stored(value.dtype)), self.address(buffer, offset)
+        assert value.is_uniform or not offset.is_uniform, "many lanes store to one element"
         value = value if offset.is_uniform else self.vector(value)
         if offset.is_uniform or (offset.step == 1 and self.mask is None):
             self.lines.append(f"store {value}, {address}, align {bits(value.dtype) // 8}")

@@ -48,7 +48,7 @@ def _spatial_loops(
     if parallel and not (isinstance(product(extents), int) and product(extents) >= _ENOUGH_TASKS):
         if not isinstance(length, int):
             chunk = _CHUNK
-        elif isinstance(product(extents), int) or length > _CHUNK:
+        elif length > (lanes if isinstance(product(extents), int) else _CHUNK):
             chunk = min(_CHUNK, ceil_div(length, lanes * _ENOUGH_TASKS) * lanes)
 
     with outer_loops(

@@ -10,7 +10,7 @@ from tvm import ir, sym, tirx
 from ...tir.code import Code
 from ...tir.function import collect, rewrite, substitute
 from ...tir.scalar import Scalar, Size, ceil_div, index, minimum, product, ravel, static, unravel
-from .graph import same_size, variables
+from .graph import is_unit, same_size, variables
 from .kernel import Kernel
 
 
@@ -105,7 +105,8 @@ def merge_loops(kernel: Kernel, loops: list[Loop], built: Any) -> tuple[list[Loo
 def outer_loops(code: Code, extents: Sequence[Size], parallel: bool) -> Iterator[list[Scalar]]:
     if parallel and extents:
         with code.loop(product(extents), tirx.ForKind.PARALLEL) as task:
-            yield unravel(task, extents)
+            long = iter(unravel(task, [extent for extent in extents if not is_unit(extent)]))
+            yield [index(0) if is_unit(extent) else code.bind(next(long)) for extent in extents]
     else:
         with code.grid(extents) as position:
             yield position

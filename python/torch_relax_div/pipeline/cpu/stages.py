@@ -73,9 +73,12 @@ class Stage:
         def number(node: Any, _: Any) -> Any:
             return tirx.FloatImm("float32", node.value) if kind(node) == "bfloat16" else node
 
-        callbacks = [(ir.Var, variable), (ir.TensorLoad, load), (tirx.Let, let), (ir.Call, call)]
-        callbacks += [(tirx.Select, choice), (tirx.Cast, cast), (tirx.FloatImm, number)]
-        return tvm_ffi.structural_mutate(self.value, callbacks)
+        rules = {ir.Var: variable, ir.TensorLoad: load, tirx.Let: let, ir.Call: call}
+        rules |= {tirx.Select: choice, tirx.Cast: cast, tirx.FloatImm: number}
+        # One callback, since TVM inspects the signature of each on every call.
+        return tvm_ffi.structural_mutate(
+            self.value, (tuple(rules), lambda node, inner: rules[type(node)](node, inner))
+        )
 
 
 def _only_moves_bfloat16(value: Scalar) -> bool:

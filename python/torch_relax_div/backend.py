@@ -1,0 +1,84 @@
+"""`torch.compile(model, backend="relax_div")`."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from .capture.autograd import through_autograd
+from .capture.partition import partition
+from .capture.program import capture_graph, leaves
+from .compiler import build
+from .errors import Refusal, UnsupportedOperatorError
+from .pipeline import target_for_device
+from .runtime.library import Library, unaliased
+from .translator.exported_program import ExportedProgramTranslator
+
+
+class FallbackWarning(UserWarning):
+    """Some operators run in eager, between the compiled parts."""
+
+
+def _compile_part(part: fx.GraphModule, runtime_checks: bool) -> Callable[..., list[Any]]:
+    program = capture_graph(part)
+    fakes = leaves([node.meta.get("val") for node in part.graph.nodes])
+    devices = {x.device for x in fakes if isinstance(x, torch.Tensor)} or {torch.device("cpu")}
+    device = max(devices, key=lambda device: device.type != "cpu")
+    module = ExportedProgramTranslator(runtime_checks=runtime_checks).translate_program(program)
+    native = build(module, target_for_device(device))
+    library = Library(native.load(), device, native.has_dynamic_sizes)
+    is_passed = [
+        isinstance(node.meta["val"], torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+        for node in program.user_inputs
+    ]
+    # What runs next was traced with eager's strides, and may take views that depend on them.
+    results = [node.meta["val"] for node in part.graph.output_node().all_input_nodes]
+    layouts = [(x.dim_order(), x.device) if isinstance(x, torch.Tensor) else None for x in results]
+
+    def compiled_part(*inputs: Any) -> list[Any]:
+        arguments = [
+            x.to(device) if isinstance(x, torch.Tensor) else x
+            for x, passed in zip(inputs, is_passed)
+            if passed
+        ]
+        outputs = unaliased(library(arguments), arguments)
+        return [
+            x if layout is None else _laid_out(x, *layout) for x, layout in zip(outputs, layouts)
+        ]
+
+    return compiled_part
+
+
+def _laid_out(x: torch.Tensor, order: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    if x.device == device and x.permute(order).is_contiguous():
+        return x
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=device).copy_(x)
+
+
+def _compile_graph(graph: fx.GraphModule, fallback: bool, runtime_checks: bool) -> fx.GraphModule:
+    refusals: dict[str, Refusal] = {}
+    try:
+        ExportedProgramTranslator(runtime_checks=runtime_checks).translate_program(
+            capture_graph(graph)
+        )
+    except UnsupportedOperatorError as error:
+        if not fallback:
+            raise
+        refusals = {refusal.node: refusal for refusal in error.refusals}
+        warnings.warn(f"{error}\nThey run in eager PyTorch.", FallbackWarning, stacklevel=2)
+    return partition(graph, refusals, partial(_compile_part, runtime_checks=runtime_checks))
+
+
+def relax_div(
+    module: fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    """The backend. `options={"fallback": False}` makes an unsupported operator an error."""
+    settings = {"fallback": True, "runtime_checks": True}
+    if unknown := (options or {}).keys() - settings.keys():
+        raise ValueError(f"unknown option {min(unknown)!r}; the options are {', '.join(settings)}")
+    return through_autograd(
+        module, example_inputs, partial(_compile_graph, **settings | (options or {}))
+    )

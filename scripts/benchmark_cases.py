@@ -1,0 +1,128 @@
+"""The programs that `benchmark.py` times."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.export import Dim
+
+
+@dataclass(frozen=True)
+class Case:
+    module: torch.nn.Module
+    args: tuple
+    dynamic_shapes: Any = None
+    is_exact: bool = False
+
+
+class Text(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids, mask):
+        return (self.model(input_ids=ids, attention_mask=mask).last_hidden_state,)
+
+
+class Image(Text):
+    def forward(self, pixels):
+        return (self.model(pixel_values=pixels)[0],)
+
+
+def _pretrained(auto_class, name):
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model = getattr(transformers, auto_class).from_pretrained(name, dtype=torch.float32).eval()
+    model.config.use_cache = False
+    return model
+
+
+def text(name, batch=1, length=128, dynamic=False):
+    model, sizes = Text(_pretrained("AutoModel", name)), {1: Dim("length", min=2, max=512)}
+    args = torch.randint(1000, 20000, (batch, length)), torch.ones(batch, length, dtype=torch.int64)
+    return Case(model.eval(), args, (sizes, sizes) if dynamic else None)
+
+
+def image(name, batch=1, size=224, dynamic=False, auto_class="AutoModelForImageClassification"):
+    model = Image(_pretrained(auto_class, name)).eval()
+    return Case(
+        model,
+        (torch.randn(batch, 3, size, size),),
+        ({0: Dim("batch", max=64)},) if dynamic else None,
+    )
+
+
+def untrained(architecture):
+    """Random weights time the same. The statistics are calibrated, so that nothing underflows."""
+    import transformers
+
+    config = getattr(transformers, f"{architecture}Config")()
+    model, pixels = (
+        Image(transformers.AutoModelForImageClassification.from_config(config)),
+        torch.randn(1, 3, 224, 224),
+    )
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+    with torch.no_grad():
+        model.train()(torch.randn(4, 3, 224, 224))
+    return Case(model.eval(), (pixels,))
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def division(function, dtype, has_divisor=False):
+    count = 2**20
+    if dtype.is_floating_point:
+        args = torch.randn(count) * 1000, torch.rand(count) * 10 + 0.1
+    else:
+        args = (
+            torch.randint(-(10**9), 10**9, (count,), dtype=dtype),
+            torch.randint(1, 1000, (count,), dtype=dtype),
+        )
+    return Case(Function(function).eval(), args[: 1 + has_divisor], is_exact=True)
+
+
+MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "microsoft/resnet-50"
+SUITES = {
+    "models": {
+        "MiniLM": partial(text, MINILM),
+        "DistilGPT2": partial(text, "distilbert/distilgpt2"),
+        "ResNet-50": partial(image, RESNET),
+        "ViT-base": partial(image, "google/vit-base-patch16-224"),
+    },
+    "others": {
+        "DistilBERT, 3 x 77": partial(text, "distilbert/distilbert-base-uncased", 3, 77),
+        "DINOv2-small": partial(image, "facebook/dinov2-small", auto_class="AutoModel"),
+        "MobileNetV2": partial(untrained, "MobileNetV2"),
+        "ConvNeXt-tiny": partial(untrained, "ConvNext"),
+        "MiniLM, dynamic length 101": partial(text, MINILM, 1, 101, dynamic=True),
+        "ResNet-50 at 160, dynamic batch 3": partial(image, RESNET, 3, 160, dynamic=True),
+    },
+    "division": {
+        "int64 x // 7": partial(division, lambda x: (x // 7,), torch.int64),
+        "int32 x // y": partial(division, lambda x, y: (x // y,), torch.int32, True),
+        "int64 x / 3": partial(division, lambda x: (x / 3,), torch.int64),
+        "float32 x // y": partial(division, lambda x, y: (x // y,), torch.float32, True),
+        "float32 x % 6.2831853": partial(division, lambda x: (x % 6.2831853,), torch.float32),
+        "int64 unravel": partial(
+            division, lambda i: (i // 50176, i % 50176 // 224, i % 224), torch.int64
+        ),
+    },
+}
+CASES = {name: make for suite in SUITES.values() for name, make in suite.items()}
+
+
+def make_case(name):
+    torch.manual_seed(0)
+    return CASES[name]()

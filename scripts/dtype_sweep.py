@@ -1,0 +1,144 @@
+#!/usr/bin/env python3
+"""Compares 864 tensor-and-scalar programs, built with `relax.build` for LLVM, with eager PyTorch."""
+
+import argparse
+import itertools
+import sys
+import time
+from collections import Counter
+
+import torch
+import tvm
+from tvm import relax
+from tvm.relax.frontend import torch as tvm_importer
+
+import torch_relax_div as trd
+from isolation import Died, run_isolated
+from torch_relax_div.dtypes import tvm_name
+
+OPERATORS = {
+    "x+s": lambda x, s: x + s,
+    "x-s": lambda x, s: x - s,
+    "s-x": lambda x, s: s - x,
+    "x*s": lambda x, s: x * s,
+    "x/s": lambda x, s: x / s,
+    "s/x": lambda x, s: s / x,
+    "x//s": lambda x, s: x // s,
+    "floor": lambda x, s: torch.div(x, s, rounding_mode="floor"),
+    "trunc": lambda x, s: torch.div(x, s, rounding_mode="trunc"),
+    "x%s": lambda x, s: x % s,
+    "fmod": lambda x, s: torch.fmod(x, s),
+    "x**s": lambda x, s: x**s,
+    "x==s": lambda x, s: x == s,
+    "x!=s": lambda x, s: x != s,
+    "x<s": lambda x, s: x < s,
+    "x<=s": lambda x, s: x <= s,
+    "x>s": lambda x, s: x > s,
+    "x>=s": lambda x, s: x >= s,
+}
+DTYPES = [
+    *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
+    *(torch.float16, torch.float32, torch.float64),
+]
+SCALARS = [True, 2, -3, 0.5, 2.5, -1.5]
+
+
+def from_fx(module, x):
+    """Calls the same function as eager does, where `s / x` is a reciprocal and a product."""
+    return trd.from_fx(torch.fx.symbolic_trace(module), [(x.shape, tvm_name(x.dtype))])
+
+
+IMPORTERS = {
+    "exported": lambda module, x: trd.from_exported_program(torch.export.export(module, (x,))),
+    "fx": from_fx,
+    "tvm": lambda module, x: tvm_importer.from_exported_program(torch.export.export(module, (x,))),
+}
+
+
+class Program(torch.nn.Module):
+    def __init__(self, operator, scalar):
+        super().__init__()
+        self.operator, self.scalar = OPERATORS[operator], scalar
+
+    def forward(self, x):
+        return self.operator(x, self.scalar)
+
+
+def example(dtype):
+    if dtype.is_floating_point:
+        return torch.tensor([-7, -3, -1.5, -0.0, 0, 0.1, 0.5, 1, 2, 2.5, 7.3, 100], dtype=dtype)
+    return torch.tensor([-128, -7, -3, -1, 0, 1, 2, 3, 7, 100, 127]).to(dtype)
+
+
+def _agree(operator, actual, expected):
+    """Only a float power may differ from eager, by its rounding error."""
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return False
+    if not expected.is_floating_point():
+        return torch.equal(actual, expected)
+    tolerance = 2 * torch.finfo(expected.dtype).eps if operator == "x**s" else 0
+    close = torch.isclose(actual, expected, rtol=tolerance, atol=0)
+    return bool(
+        (
+            close & (actual.signbit() == expected.signbit()) | (actual.isnan() & expected.isnan())
+        ).all()
+    )
+
+
+def outcome(importer, operator, dtype, scalar):
+    """One of "matched", "wrong", "raised", and "invalid" where torch itself refuses the program."""
+    module, x = Program(operator, scalar), example(dtype)
+    try:
+        expected = module(x)
+    except RuntimeError:
+        return "invalid"
+    try:
+        executable = relax.build(IMPORTERS[importer](module, x), "llvm")
+        result = relax.VirtualMachine(executable, tvm.cpu())["main"](tvm.runtime.from_dlpack(x))
+    except Exception:
+        return "raised"
+    actual = torch.from_dlpack(result if isinstance(result, tvm.runtime.Tensor) else result[0])
+    return "matched" if _agree(operator, actual, expected) else "wrong"
+
+
+def sweep(importer):
+    def run(job):
+        return [outcome(importer, *job, scalar) for scalar in SCALARS]
+
+    outcome(importer, "x/s", torch.float32, 2)  # Loads everything once, before forking.
+    totals = Counter()
+    for job, outcomes in run_isolated(run, itertools.product(OPERATORS, DTYPES)):
+        outcomes = ["raised"] * len(SCALARS) if isinstance(outcomes, Died) else outcomes
+        totals.update(outcomes)
+        for scalar, result in zip(SCALARS, outcomes):
+            if importer != "tvm" and result in ("wrong", "raised"):
+                print(f"{result}: {job[0]} with x of {job[1]} and s = {scalar}")
+    return totals
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "importers",
+        nargs="*",
+        metavar="IMPORTER",
+        help="exported and fx are our translators (the default); tvm is TVM's importer",
+    )
+    importers = parser.parse_args().importers or ["exported", "fx"]
+    if unknown := set(importers) - IMPORTERS.keys():
+        parser.error(f"unknown importer {min(unknown)}; choose from {', '.join(IMPORTERS)}")
+    torch.set_num_threads(1)
+    failed = False
+    for importer in importers:
+        started, totals = time.monotonic(), sweep(importer)
+        print(
+            f"{importer}: {totals['matched']} matched, {totals['wrong']} wrong, "
+            f"{totals['raised']} raised; torch refuses {totals['invalid']} "
+            f"({time.monotonic() - started:.0f} s)"
+        )
+        failed |= importer != "tvm" and bool(totals["wrong"] or totals["raised"])
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

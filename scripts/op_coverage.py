@@ -1,0 +1,263 @@
+#!/usr/bin/env python3
+"""Scores the translator on PyTorch's own operator tests (OpInfo).
+
+An operator passes when every drawn sample matches eager in every build. Left out are samples that
+are random, uninitialised, complex or sparse, that have no tensor input, or that eager or
+`torch.export` refuses.
+"""
+
+import argparse
+import json
+import logging
+import random
+import re
+import sys
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import torch
+import tvm
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as pytree
+from tvm import relax
+from tvm.relax.frontend import torch as tvm_importer
+
+import torch_relax_div as trd
+from isolation import Died, run_isolated
+
+OPERATORS = {op.full_name: op for op in op_db}
+UNINITIALISED = re.compile(r"(new_)?empty.*")
+BIT_EXACT = re.compile(r"div\..*|true_divide|floor_divide|remainder|fmod|reciprocal|__r(div|mod)__")
+# Torch leaves the order of equal elements open in these, and it differs between processors.
+UNORDERED_TIES = {"sort", "argsort", "topk", "kthvalue", "mode"}
+# Relative error, and absolute error as a share of the largest magnitude in the result or 1.
+TOLERANCES = {
+    torch.float64: (1e-7, 1e-10),
+    torch.float32: (1e-4, 1e-5),
+    torch.float16: (4e-3, 2e-3),
+    torch.bfloat16: (3e-2, 1.6e-2),
+}
+SEVERITY = ["left out", "passed", "refused", "error", "wrong", "crashed"]
+
+
+class Call(torch.nn.Module):
+    """A sample as a module whose inputs are the sample's tensors."""
+
+    def __init__(self, operator, sample):
+        super().__init__()
+        self.operator = operator.op
+        self.leaves, self.spec = pytree.tree_flatten(
+            ((sample.input, *sample.args), sample.kwargs),
+            is_leaf=lambda x: isinstance(x, torch.Size | slice),
+        )
+
+    def inputs(self):
+        return tuple(x.detach().clone() for x in self.leaves if isinstance(x, torch.Tensor))
+
+    def forward(self, *tensors):
+        given = iter(tensors)
+        leaves = [next(given) if isinstance(x, torch.Tensor) else x for x in self.leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, self.spec)
+        return self.operator(*args, **kwargs)
+
+
+def _is_ordinary(value):
+    if isinstance(value, torch.Tensor):
+        return value.layout == torch.strided and not value.is_complex()
+    return not isinstance(value, complex)
+
+
+def _run_executable(executable, inputs):
+    passed = [tvm.runtime.from_dlpack(torch.empty(x.shape, dtype=x.dtype).copy_(x)) for x in inputs]
+    results = relax.VirtualMachine(executable, tvm.cpu())["main"](*passed)
+    return [torch.from_dlpack(x) if isinstance(x, tvm.runtime.Tensor) else x for x in results]
+
+
+BUILDS = {
+    "plain": lambda ep, inputs: _run_executable(
+        relax.build(trd.from_exported_program(ep), "llvm"), inputs
+    ),
+    "compile": lambda ep, inputs: pytree.tree_leaves(trd.compile(ep)(*inputs)),
+    "tvm": lambda ep, inputs: _run_executable(
+        relax.build(tvm_importer.from_exported_program(ep), "llvm"), inputs
+    ),
+}
+
+
+def _values_at(positions, sample, name):
+    """The elements that an index result points at. Where it may, it must point at each only once."""
+    x, args = torch.atleast_1d(sample.input), sample.args[name in ("topk", "kthvalue") :]
+    dim = sample.kwargs.get("dim", args[0] if args else -1)
+    positions = positions if positions.ndim == x.ndim else positions.unsqueeze(dim)
+    assert (positions.sort(dim).values.diff(dim=dim) != 0).all(), "an index appears twice"
+    return x.gather(dim, positions)
+
+
+def _assert_same(name, sample, actual, expected):
+    assert len(actual) >= len(expected), f"{len(actual)} results for {len(expected)}"
+    for number, (got, wanted) in enumerate(zip(actual, expected)):
+        if not isinstance(wanted, torch.Tensor):
+            assert got == wanted or (got != got and wanted != wanted), f"{got} for {wanted}"
+            continue
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), (
+            f"{got.dtype} {got.shape} for {wanted.dtype} {wanted.shape}"
+        )
+        is_index = name in UNORDERED_TIES and number == len(expected) - 1
+        if is_index and wanted.numel() and not sample.kwargs.get("stable"):
+            got, wanted = _values_at(got, sample, name), _values_at(wanted, sample, name)
+        relative, absolute = (
+            (0, 0) if BIT_EXACT.fullmatch(name) else TOLERANCES.get(wanted.dtype, (0, 0))
+        )
+        if absolute and wanted.numel():
+            absolute *= max(1, wanted.double().nan_to_num(0, 0, 0).abs().max().item())
+        torch.testing.assert_close(got, wanted, rtol=relative, atol=absolute, equal_nan=True)
+
+
+def _runs_in_torch(exported, inputs):
+    """Export sometimes writes an assertion that its own example breaks."""
+    try:
+        exported.module()(*inputs)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _score_sample(name, sample, builds):
+    try:
+        call = Call(OPERATORS[name], sample)
+        expected = pytree.tree_leaves(call(*call.inputs()))
+        if not call.inputs() or not all(map(_is_ordinary, [*call.leaves, *expected])):
+            return "left out", ""
+        exported = torch.export.export(call, call.inputs())
+    except Exception:
+        return "left out", ""
+    for build in builds:
+        try:
+            actual = BUILDS[build](exported, call.inputs())
+        except trd.UnsupportedOperatorError as error:
+            reason = error.refusals[0].reason
+            return ("left out", "") if "random" in reason else ("refused", reason)
+        except Exception as error:
+            if not _runs_in_torch(exported, call.inputs()):
+                return "left out", ""
+            return "error", f"{build}: {type(error).__name__}: {str(error).strip()[:300]}"
+        try:
+            _assert_same(name, sample, actual, expected)
+        except (AssertionError, RuntimeError, IndexError) as error:
+            return "wrong", f"{build}: {' '.join(str(error).split())[:300]}"
+    return "passed", ""
+
+
+def score(name, dtype, count=3, seed=0, builds=("plain", "compile")):
+    """The worst outcome among an operator's samples, its reason, and each sample's outcome."""
+    operator = OPERATORS[name]
+    if UNINITIALISED.fullmatch(name) or not operator.supports_dtype(dtype, "cpu"):
+        return "left out", "", []
+    torch.manual_seed(seed)
+    random.seed(seed)
+    samples = list(operator.sample_inputs("cpu", dtype, set_seed=False))
+    drawn = random.Random(f"{name} {seed}").sample(samples, min(count, len(samples)))
+    results = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for sample in drawn:
+            outcome, reason = _score_sample(name, sample, builds)
+            is_fault = outcome in ("error", "wrong")
+            results.append(
+                (outcome, f"{reason} | {sample.summary()[:300]}" if is_fault else reason)
+            )
+    worst = max(results, key=lambda result: SEVERITY.index(result[0]), default=("left out", ""))
+    return *worst, [outcome for outcome, _ in results]
+
+
+def _totals(results):
+    totals = Counter(outcome for outcome, *_ in results.values())
+    counted = len(results) - totals.pop("left out", 0)
+    others = ", ".join(f"{totals[outcome]} {outcome}" for outcome in SEVERITY[2:])
+    return f"{totals['passed']} of {counted} passed ({totals['passed'] / max(counted, 1):.1%}); {others}"
+
+
+def write_table(path, scores, arguments):
+    lines = [
+        "Operator table",
+        "==============",
+        "",
+        f"Written by ``scripts/op_coverage.py --samples {arguments.samples} --seed {arguments.seed} --table``",
+        f"with torch {torch.__version__}. The names are those of PyTorch's OpInfo tests; see",
+        "`Operators <operators.rst>`_ for the method. A dash marks a dtype with no sample that counts.",
+        "",
+        *(f"- {dtype}: {_totals(results)}" for dtype, results in scores.items()),
+        "",
+        ".. csv-table::",
+        f"   :header: Operator, {', '.join(scores)}",
+        "",
+    ]
+    for name in sorted(next(iter(scores.values()))):
+        outcomes = [results[name][0] for results in scores.values()]
+        if set(outcomes) != {"left out"}:
+            lines.append(
+                f"   ``{name}``, "
+                + ", ".join("\\-" if x == "left out" else x for x in outcomes).replace("\\-", "–")
+            )  # noqa: RUF001
+    path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "int64"])
+    parser.add_argument("--samples", type=int, default=3, help="samples drawn for each operator")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--builds", nargs="+", choices=BUILDS, default=["plain", "compile"])
+    parser.add_argument(
+        "--only", default="", metavar="REGEX", help="operators whose whole name matches"
+    )
+    parser.add_argument("--workers", type=int)
+    parser.add_argument("--json", type=Path, help="write every outcome to this file")
+    parser.add_argument("--table", action="store_true", help="rewrite docs/operator_table.rst")
+    parser.add_argument(
+        "--verbose", action="store_true", help="also print why an operator is refused"
+    )
+    arguments = parser.parse_args()
+
+    logging.disable(logging.CRITICAL)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    for name in ("add", "nn.functional.mse_loss", "nn.functional.batch_norm"):
+        score(
+            name, torch.float32, 1, builds=arguments.builds
+        )  # Loads everything once, before forking.
+    names = [name for name in OPERATORS if re.fullmatch(arguments.only or ".*", name)]
+    scores = {}
+    for dtype in arguments.dtypes:
+
+        def run(name):
+            return score(
+                name, getattr(torch, dtype), arguments.samples, arguments.seed, arguments.builds
+            )
+
+        results = scores[dtype] = {}
+        for name, result in run_isolated(
+            run, names, arguments.workers, 60 + 15 * arguments.samples
+        ):
+            results[name] = outcome, reason, _ = (
+                ("crashed", result.reason, []) if isinstance(result, Died) else result
+            )
+            if SEVERITY.index(outcome) > 2 - arguments.verbose:
+                print(f"{dtype} {name}: {outcome}: {reason}", flush=True)
+        print(f"{dtype}: {_totals(results)}", flush=True)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(scores, indent=1))
+    if arguments.table:
+        write_table(Path(__file__).parents[1] / "docs" / "operator_table.rst", scores, arguments)
+    return int(
+        any(
+            SEVERITY.index(result[0]) > 2
+            for results in scores.values()
+            for result in results.values()
+        )
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

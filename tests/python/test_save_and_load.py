@@ -1,0 +1,149 @@
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+import tvm
+from torch import nn
+from torch.export import Dim
+from transformers.modeling_outputs import BaseModelOutput
+
+import torch_relax_div as trd
+from harness import assert_matches
+from torch_relax_div.runtime import processor
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(3, 200)
+        self.register_buffer("calls", torch.zeros((), dtype=torch.bfloat16))
+
+    def forward(self, x, *, divisor, shift=1):
+        self.calls += 1
+        hidden = self.linear(x) + self.calls
+        return BaseModelOutput(hidden), {"top": hidden.max(1), 7: [6 // divisor + shift, None]}
+
+
+X, DIVISOR = torch.linspace(-1, 1, 600).reshape(200, 3), torch.tensor([2, -4])
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A file saved after one call, and the model in the same state."""
+    model, path = Model(), tmp_path_factory.mktemp("a folder") / "mödel's (1).trd"
+    run = trd.compile(model, (X,), {"divisor": DIVISOR}, dynamic_shapes=({0: Dim("n")}, None))
+    assert_matches(run(X, divisor=DIVISOR), model(X, divisor=DIVISOR))
+    run.save(path)
+    with torch.no_grad():
+        return path, model(X[:5], divisor=DIVISOR)
+
+
+def test_round_trip(saved, tmp_path):
+    path, expected = saved
+    trd.load(path).save(str(tmp_path / "again"))
+    run = trd.load(tmp_path / "again")
+    result = run(X[:5], divisor=DIVISOR, shift=1)
+    assert_matches(result, expected)
+    assert isinstance(result[0], hf.utils.ModelOutput)
+    assert torch.equal(result[1]["top"].indices, expected[1]["top"].indices)
+    assert run.state["calls"] == 2
+    run.reset_state()
+    assert run.state["calls"] == 0
+    with pytest.raises(ZeroDivisionError):
+        run(X, divisor=DIVISOR * 0)
+    assert os.listdir(tmp_path) == ["again"]
+
+
+def test_loads_without_the_model_or_tvms_compiler(saved, tmp_path):
+    source = Path(tvm.__file__).parent
+    for item in (*source.iterdir(), *(source / "lib").iterdir()):
+        link = tmp_path / item.relative_to(source.parent)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        if item.name not in ("lib", "libtvm_compiler.so", "__pycache__"):
+            link.symlink_to(item) if item.is_dir() else link.write_bytes(item.read_bytes())
+    program = f"""
+import sys, torch, torch_relax_div as trd
+first, second = trd.load({str(saved[0])!r})(torch.linspace(-1, 1, 600).reshape(200, 3), divisor=torch.tensor([2, -4]))
+assert "libtvm_compiler" not in open("/proc/self/maps").read() and "transformers" not in sys.modules
+assert first[0] is first.last_hidden_state is first["last_hidden_state"]
+print(first[0][:5].tolist())
+"""
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment)
+    assert_matches(torch.tensor(json.loads(printed)), saved[1][0][0])
+
+
+def test_the_library_runs_in_plain_tvm(saved, tmp_path):
+    library = zipfile.ZipFile(saved[0]).extract("library.so", tmp_path)
+    main = tvm.relax.VirtualMachine(tvm.runtime.load_module(library), tvm.cpu())["main"]
+    results = main(X[:5].clone(), DIVISOR, torch.ones((), dtype=torch.bfloat16))
+    assert_matches((results[0], results[-1].item()), (saved[1][0][0], 2))
+
+
+def test_a_damaged_or_foreign_file_is_refused(saved, tmp_path):
+    whole, path = saved[0].read_bytes(), tmp_path / "bad.trd"
+    flipped = bytearray(whole)
+    flipped[len(whole) // 2] ^= 1
+    torch.save({}, path)
+    for contents in (
+        path.read_bytes(),
+        b"",
+        b"text",
+        whole[: len(whole) // 2],
+        whole[:-1],
+        flipped,
+    ):
+        path.write_bytes(contents)
+        with pytest.raises(ValueError, match=r"bad\.trd is damaged, or is not a file that"):
+            trd.load(path)
+    with pytest.raises(FileNotFoundError):
+        trd.load(tmp_path / "absent.trd")
+
+
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        ({"version": 99}, "format version 99"),
+        ({"tvm": "0.1"}, "TVM 0.1"),
+        ({"architecture": "riscv64"}, "built for riscv64"),
+    ],
+)
+def test_a_file_for_something_else_is_refused(saved, tmp_path, change, text):
+    with zipfile.ZipFile(saved[0]) as source, zipfile.ZipFile(tmp_path / "other", "w") as target:
+        target.writestr(
+            "manifest.json", json.dumps(json.loads(source.read("manifest.json")) | change)
+        )
+    with pytest.raises((ValueError, RuntimeError), match=text):
+        trd.load(tmp_path / "other")
+
+
+@pytest.mark.skipif(processor.architecture() != "x86_64", reason="names an x86 processor")
+def test_code_for_another_processor_is_saved_but_never_run(tmp_path):
+    run = trd.compile(
+        nn.ReLU(), (X,), target={"kind": "llvm", "mcpu": "bdver2"}
+    )  # Only it has FMA4.
+    run.save(tmp_path / "other")
+    for attempt in (lambda: run(X), lambda: trd.load(tmp_path / "other")):
+        with pytest.raises(RuntimeError, match=r"instructions that this processor lacks \(.*fma4"):
+            attempt()
+
+
+def test_a_failed_save_keeps_the_old_file(saved, tmp_path, monkeypatch):
+    run, path = trd.load(saved[0]), tmp_path / "kept"
+    path.write_text("old")
+
+    def full(_descriptor):
+        raise OSError("no space left")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="no space"):
+        run.save(path)
+    assert (path.read_text(), os.listdir(tmp_path)) == ("old", ["kept"])
+    with pytest.raises(FileNotFoundError, match="directory does not exist"):
+        run.save(tmp_path / "absent" / "file")

@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+import torch_relax_div as trd
+from harness import build, export
+from more_models import MORE_MODELS
+from zoo import MODELS
+from zoo_support import assert_model_matches, register_grouped_mm
+
+register_grouped_mm()
+
+
+@pytest.mark.parametrize("name", [*MODELS, *MORE_MODELS])
+def test_matches_eager(name):
+    case = (MODELS | MORE_MODELS)[name]()
+    exported = export(case.module, case.args, case.dynamic_shapes)
+    runs = build(trd.from_exported_program(exported)), trd.compile(exported)
+    for args in filter(None, (case.args, case.other_args)):
+        with torch.no_grad():
+            expected = case.module(*args)
+        for run in runs:
+            assert_model_matches(run(*args), expected)
