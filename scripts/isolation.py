@@ -1,5 +1,6 @@
 """Runs jobs in forked processes, so that a crash or a hang is a result like any other."""
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -21,6 +22,7 @@ def _work(function, job, connection):
 def run_isolated(function, jobs, workers=None, timeout=300):
     """Yields each job with `function(job)`, or with `Died`, in the order in which they finish."""
     context, waiting, running = multiprocessing.get_context("fork"), list(jobs)[::-1], {}
+    gc.freeze()  # A collection in a child would copy every page of the parent.
     tqdm.monitor_interval = 0  # No second thread in a process that forks.
     with tqdm(total=len(waiting), leave=False, disable=None) as bar:
         while waiting or running:

@@ -199,7 +199,7 @@ def write_table(path, scores, arguments):
             lines.append(
                 f"   ``{name}``, "
                 + ", ".join("\\-" if x == "left out" else x for x in outcomes).replace("\\-", "–")
-            )  # noqa: RUF001
+            )
     path.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
@@ -223,7 +223,7 @@ def main():
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    for name in ("add", "nn.functional.mse_loss", "nn.functional.batch_norm"):
+    for name in ("add", "nn.functional.mse_loss", "nn.functional.batch_norm", "nonzero", "var"):
         score(
             name, torch.float32, 1, builds=arguments.builds
         )  # Loads everything once, before forking.

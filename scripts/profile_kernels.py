@@ -28,7 +28,7 @@ def profile(run, args, repeats=20):
 
     machine.set_instrument(instrument)
     for _ in range(repeats):
-        machine["main"](*args)
+        machine["main"](*args, run.prepare().weights)
     calls = {
         name: len(seconds) // repeats
         for name, seconds in times.items()

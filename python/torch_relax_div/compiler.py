@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 import tvm
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
@@ -13,10 +14,11 @@ from tvm.target import Target, codegen
 from .capture import module as capture_module
 from .pipeline import get_pipeline, resolve_target
 from .pipeline.cpu.openmp import with_thread_sharing
+from .pipeline.weights import detach_weights
 from .progress import progress
 from .runtime import structure
-from .runtime.library import device_for
-from .runtime.module import CompiledModule, Native, Outputs
+from .runtime.library import Native, device_for
+from .runtime.module import CompiledModule, Outputs
 from .tir.function import collect
 from .translator.exported_program import ExportedProgramTranslator
 
@@ -28,7 +30,7 @@ def build(
     types = [x.ty for function in (*functions, module["main"]) for x in function.params]
     has_dynamic_sizes = bool(collect(types, tvm.ir.Var))
     step("generating kernels")
-    module = get_pipeline(target)(module)
+    module, weights = detach_weights(get_pipeline(target)(module))
     host = target if target.kind.name == "llvm" else target.host
     if host is target:
         module = with_thread_sharing(module)
@@ -39,6 +41,7 @@ def build(
     triple = str(host.attrs.get("mtriple") or codegen.llvm_get_system_triple())
     return Native(
         load=lambda: executable.mod,
+        weights=[torch.from_dlpack(weight) for weight in weights],
         export=lambda path: executable.export_library(str(path)),
         device=device_for("cpu" if host is target else target.kind.name),
         architecture=triple.partition("-")[0].replace("arm64", "aarch64"),

@@ -120,7 +120,7 @@ def _first_divergence(
     )
     native = build(module, target)
     arguments = _cloned([*inputs, *(weight.tensor for weight in program.state)], native.device)
-    results = Library(native.load(), native.device, native.has_dynamic_sizes)(arguments)
+    results = Library(native)(arguments)
 
     given = iter(_cloned(inputs, torch.device("cpu")))
     values = {weight.node: weight.tensor for weight in (*program.state, *program.weights)}

@@ -5,6 +5,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -21,7 +22,7 @@ from torch_relax_div.runtime import processor
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.linear = nn.Linear(3, 200)
+        self.linear = nn.Linear(3, 400)
         self.register_buffer("calls", torch.zeros((), dtype=torch.bfloat16))
 
     def forward(self, x, *, divisor, shift=1):
@@ -80,9 +81,19 @@ print(first[0][:5].tolist())
 
 
 def test_the_library_runs_in_plain_tvm(saved, tmp_path):
-    library = zipfile.ZipFile(saved[0]).extract("library.so", tmp_path)
-    main = tvm.relax.VirtualMachine(tvm.runtime.load_module(library), tvm.cpu())["main"]
-    results = main(X[:5].clone(), DIVISOR, torch.ones((), dtype=torch.bfloat16))
+    zipfile.ZipFile(saved[0]).extractall(tmp_path)
+    entries = json.loads((tmp_path / "manifest.json").read_text())["weights"]
+    weights = [
+        tvm.runtime.tensor(
+            np.fromfile(tmp_path / f"weights/{n}", entry["dtype"]).reshape(entry["shape"])
+        )
+        for n, entry in enumerate(entries)
+    ]
+    assert weights
+    main = tvm.relax.VirtualMachine(
+        tvm.runtime.load_module(str(tmp_path / "library.so")), tvm.cpu()
+    )["main"]
+    results = main(X[:5].clone(), DIVISOR, torch.ones((), dtype=torch.bfloat16), weights)
     assert_matches((results[0], results[-1].item()), (saved[1][0][0], 2))
 
 

@@ -1,7 +1,7 @@
 """Traces one node into simpler ones, with torch's decompositions."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -26,14 +26,9 @@ def torch_decomposition(operator: OpOverload) -> Callable[..., Any] | None:
     return decomposition_table.get(operator)
 
 
-@contextmanager
-def without_mkldnn() -> Iterator[None]:
+def without_mkldnn() -> AbstractContextManager[None]:
     """With it, some decompositions end in its own opaque operators."""
-    previous, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        torch.backends.mkldnn.enabled = previous
+    return torch.backends.mkldnn.flags(False, None, None, None)
 
 
 def trace(node: fx.Node, decomposition: Callable[..., Any], mode: FakeTensorMode) -> fx.GraphModule:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+import math
 import os
 import shutil
 import tempfile
 import weakref
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,8 @@ import torch
 import tvm
 
 from ..dtypes import torch_dtype, tvm_name
-from .library import device_for
-from .module import CompiledModule, Native, Outputs
+from .library import Native, device_for
+from .module import CompiledModule, Outputs
 from .signature import Dimension, Input, Signature
 from .structure import Structure, rebuilder
 
@@ -28,6 +29,16 @@ _MANIFEST, _LIBRARY = "manifest.json", "library.so"
 
 def _tvm_series() -> str:
     return ".".join(tvm.__version__.split(".")[:2])
+
+
+def _describe(tensor: torch.Tensor) -> dict[str, Any]:
+    return {"dtype": tvm_name(tensor.dtype), "shape": list(tensor.shape)}
+
+
+def _write_tensors(archive: zipfile.ZipFile, folder: str, tensors: Iterable[torch.Tensor]) -> None:
+    for number, tensor in enumerate(tensors):
+        with archive.open(f"{folder}/{number}", "w", force_zip64=True) as entry:
+            entry.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def write(
@@ -48,10 +59,8 @@ def write(
         "has_dynamic_sizes": native.has_dynamic_sizes,
         "signature": dataclasses.asdict(signature),
         "outputs": outputs,
-        "state": [
-            {"name": name, "dtype": tvm_name(x.dtype), "shape": list(x.shape)}
-            for name, x in state.items()
-        ],
+        "state": [{"name": name, **_describe(x)} for name, x in state.items()],
+        "weights": [_describe(x) for x in native.weights],
     }
     destination = Path(path).resolve()
     if not destination.parent.is_dir():
@@ -67,10 +76,9 @@ def write(
             with zipfile.ZipFile(file, "w") as archive:
                 archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
                 archive.write(library, _LIBRARY)
-                for folder, tensors in (("initial_state", initial_state), ("state", state)):
-                    for number, tensor in enumerate(tensors.values()):
-                        raw = tensor.contiguous().view(-1).view(torch.uint8)
-                        archive.writestr(f"{folder}/{number}", raw.numpy().tobytes())
+                _write_tensors(archive, "weights", native.weights)
+                _write_tensors(archive, "initial_state", initial_state.values())
+                _write_tensors(archive, "state", state.values())
             file.flush()
             os.fsync(file.fileno())
         if destination.is_file():
@@ -84,15 +92,19 @@ def _read_input(fields: dict[str, Any]) -> Input:
     return Input(**{**fields, "shape": shape, "integer": integer})
 
 
-def _read_state(
-    archive: zipfile.ZipFile, folder: str, entries: list[Any]
-) -> dict[str, torch.Tensor]:
-    state = {}
+def _read_tensors(
+    archive: zipfile.ZipFile, kind: str, entries: list[Any], folder: str
+) -> list[torch.Tensor]:
+    """Mapped from private copies: unused rows stay on disk, and the archive may change freely."""
+    tensors = []
     for number, entry in enumerate(entries):
-        raw, dtype = bytearray(archive.read(f"{folder}/{number}")), torch_dtype(entry["dtype"])
-        flat = torch.frombuffer(raw, dtype=dtype) if raw else torch.empty(0, dtype=dtype)
-        state[entry["name"]] = flat.reshape(entry["shape"])
-    return state
+        copy, shape = archive.extract(f"{kind}/{number}", folder), entry["shape"]
+        flat = torch.from_file(
+            copy, shared=False, size=math.prod(shape), dtype=torch_dtype(entry["dtype"])
+        )
+        tensors.append(flat.view(shape))
+        os.remove(copy)
+    return tensors
 
 
 def _read(archive: zipfile.ZipFile, path: str | os.PathLike[str], folder: str) -> CompiledModule:
@@ -111,6 +123,7 @@ def _read(archive: zipfile.ZipFile, path: str | os.PathLike[str], folder: str) -
     native = Native(
         load=partial(tvm.runtime.load_module, library),
         export=partial(shutil.copyfile, library),
+        weights=[],
         device=device_for(manifest["device"]),
         **{name: manifest[name] for name in ("architecture", "features", "has_dynamic_sizes")},
     )
@@ -120,10 +133,14 @@ def _read(archive: zipfile.ZipFile, path: str | os.PathLike[str], folder: str) -
     fields = manifest["signature"]
     signature = Signature(**{**fields, "inputs": [_read_input(leaf) for leaf in fields["inputs"]]})
     outputs = Outputs(rebuilder(manifest["outputs"]), lambda: manifest["outputs"])
-    module = CompiledModule(
-        native, signature, outputs, _read_state(archive, "initial_state", manifest["state"])
+    native.weights.extend(_read_tensors(archive, "weights", manifest["weights"], folder))
+    names = [entry["name"] for entry in manifest["state"]]
+    initial, current = (
+        _read_tensors(archive, kind, manifest["state"], folder)
+        for kind in ("initial_state", "state")
     )
-    for name, tensor in _read_state(archive, "state", manifest["state"]).items():
+    module = CompiledModule(native, signature, outputs, dict(zip(names, initial)))
+    for name, tensor in zip(names, current):
         module.state[name].copy_(tensor)
     return module
 

@@ -2,6 +2,8 @@
 
 import ctypes
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ import tvm
 from tvm.runtime.vm import VirtualMachine
 
 from ..errors import failed_check
+from .processor import architecture, missing_features
 
 SHARE_THREADS = "torch_relax_div_share_threads"
 _ALIGNMENT = 64  # TVM's kernels assume it, and crash without it.
@@ -42,13 +45,42 @@ def _passable(value: Any) -> Any:
     return torch.empty(value.shape, dtype=value.dtype, device=value.device).copy_(value)
 
 
+@dataclass(frozen=True)
+class Native:
+    """Where a program's machine code comes from."""
+
+    load: Callable[[], Any]  # Gives TVM's runtime module.
+    export: Callable[[Path], Any]  # Writes it as a shared library.
+    weights: list[torch.Tensor]  # The last argument of `main`.
+    device: torch.device
+    architecture: str
+    features: list[str]  # The instruction sets that it may use, by LLVM's names.
+    has_dynamic_sizes: bool
+
+    def obstacle(self) -> str | None:
+        """Why the code cannot run on this machine, if it cannot."""
+        if self.architecture != architecture():
+            return f"the program was built for {self.architecture}, and this machine is {architecture()}"
+        if missing := missing_features(self.features):
+            return (
+                f"the program was built for instructions that this processor lacks ({', '.join(missing)}); "
+                "compile it here, or for a target that this processor supports"
+            )
+        return None
+
+
 class Library:
-    def __init__(self, module: Any, device: torch.device, has_dynamic_sizes: bool):
-        self._module, self.device = module, device
+    def __init__(self, native: Native):
+        if (obstacle := native.obstacle()) is not None:
+            raise RuntimeError(obstacle)
+        self._module, self.device = native.load(), native.device
+        self.weights = tvm.runtime.convert(
+            [tvm.runtime.from_dlpack(x.to(self.device)) for x in native.weights]
+        )
         # TVM's pool keeps a block for every size that it has seen, without bound.
-        self._allocator = "naive" if has_dynamic_sizes else "pooled"
-        if device.type == "cpu":
-            _share_threads(module)
+        self._allocator = "naive" if native.has_dynamic_sizes else "pooled"
+        if self.device.type == "cpu":
+            _share_threads(self._module)
         self._idle = [self._new_main()]  # A virtual machine serves one call at a time.
 
     def new_machine(self) -> VirtualMachine:
@@ -65,7 +97,7 @@ class Library:
         except IndexError:
             main = self._new_main()
         try:
-            results = main(*map(_passable, arguments))
+            results = main(*map(_passable, arguments), self.weights)
         except RuntimeError as error:
             raise failed_check(error) or error from None
         finally:

@@ -6,39 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import torch
 
-from .library import Library, unaliased
-from .processor import architecture, missing_features
+from .library import Library, Native, unaliased
 from .signature import Signature
 from .structure import Structure
-
-
-@dataclass(frozen=True)
-class Native:
-    """Where a program's machine code comes from."""
-
-    load: Callable[[], Any]  # Gives TVM's runtime module.
-    export: Callable[[Path], Any]  # Writes it as a shared library.
-    device: torch.device
-    architecture: str
-    features: list[str]  # The instruction sets that it may use, by LLVM's names.
-    has_dynamic_sizes: bool
-
-    def obstacle(self) -> str | None:
-        """Why the code cannot run on this machine, if it cannot."""
-        if self.architecture != architecture():
-            return f"the program was built for {self.architecture}, and this machine is {architecture()}"
-        if missing := missing_features(self.features):
-            return (
-                f"the program was built for instructions that this processor lacks ({', '.join(missing)}); "
-                "compile it here, or for a target that this processor supports"
-            )
-        return None
 
 
 @dataclass(frozen=True)
@@ -99,11 +74,7 @@ class CompiledModule:
     def prepare(self) -> Library:
         """Loads the code, if it is not loaded yet. A program for another machine can only be saved."""
         if self._library is None:
-            if (obstacle := self._native.obstacle()) is not None:
-                raise RuntimeError(obstacle)
-            self._library = Library(
-                self._native.load(), self._native.device, self._native.has_dynamic_sizes
-            )
+            self._library = Library(self._native)
         return self._library
 
     @property

@@ -16,7 +16,18 @@ from ...tir.scalar import (
     product,
     unravel,
 )
-from .graph import Access, Contraction, Map, Node, Reader, Reduce, Tile, is_unit, value_dtype
+from .graph import (
+    Access,
+    Contraction,
+    Map,
+    Node,
+    Reader,
+    Reduce,
+    Tile,
+    is_unit,
+    typical,
+    value_dtype,
+)
 from .machine import Machine
 
 if TYPE_CHECKING:
@@ -24,14 +35,12 @@ if TYPE_CHECKING:
 
 _ACCUMULATORS = ("float32", "float64", "int32", "int64")
 _MOST_TILE_ROWS = 8  # Each row takes a general register for its address.
-_TYPICAL_SIZE = 192  # Stands in for a dynamic size; it favours no tile.
 
 
 def choose_tile(machine: Machine, dtype: str, rows: Size, columns: Size) -> Tile:
     """The tile that takes the fewest cycles, counting the work that ragged edges waste."""
     lanes = machine.lanes(dtype)
-    height = rows if isinstance(rows, int) else 840
-    width = columns if isinstance(columns, int) else _TYPICAL_SIZE
+    height, width = typical(rows), typical(columns)
 
     def cycles(tile: Tile) -> float:
         products, loads = tile.rows * tile.vectors, tile.rows + tile.vectors

@@ -7,6 +7,7 @@ from ...tir.function import substitute
 from ...tir.scalar import Scalar, Size, ceil_div, index, minimum, product, ravel, static, unravel
 from .graph import Contraction, Node
 from .kernel import Kernel, from_storage
+from .llvm_kernel import free_registers, prefetch
 from .loops import is_worth_threads
 from .nest import Vector, cover, merge_loops, outer_loops, split_loops
 
@@ -24,6 +25,13 @@ def _tiles_in_a_block(kernel: Kernel, node: Contraction, tiles: Size) -> Size:
     return (
         ceil_div(tiles, ceil_div(tiles, most)) if isinstance(tiles, int) else minimum(tiles, most)
     )
+
+
+def _is_streamed(node: Contraction) -> bool:
+    """Whether the right operand comes from main memory, and is used long enough to hide that."""
+    height = product(node.rows)
+    is_shared = isinstance(node.packed.numel, int) and product(node.packed.shape[:-3]) == 1
+    return is_shared and not (isinstance(height, int) and height <= node.tile.rows)
 
 
 def _multiply(
@@ -48,6 +56,7 @@ def _multiply(
     groups, built = split_loops(kernel, node.depth, build)
     loops, built = merge_loops(kernel, [loop for group in groups for loop in group], built)
 
+    code.emit(free_registers(kernel.machine))  # The epilogue's constants would crowd out the tile.
     totals = code.scratch([tile.rows * tile.columns], node.dtype)
     slots = [(r, v * tile.lanes) for r in range(tile.rows) for v in range(tile.vectors)]
     for r, column in slots:
@@ -56,15 +65,12 @@ def _multiply(
     with code.grid([loop.extent for loop in loops]) as steps:
         left, marker = substitute(built, {loop.variable: step for loop, step in zip(loops, steps)})
         step = marker.indices[0]
-        if node.packed.is_constant:
-            # Weights come from main memory. The tiles of one panel share out fetching the next.
+        if _is_streamed(node):
+            # The first tiles to use a panel each fetch a part of the next.
             line = _CACHE_LINE // DataType(node.packed.dtype).itemsize
-            depth, lines = product(node.depth), ceil_div(tile.columns, line)
-            if (
-                isinstance(product(node.rows), int) and product(node.rows) >= lines * tile.rows
-            ) or not isinstance(product(node.rows), int):
-                ahead = depth * tile.columns + (minimum(turn, lines - 1) * depth + step) * line
-                code.emit(tirx.Evaluate(load(packed, [start + ahead])))
+            depth, parts = product(node.depth), ceil_div(tile.columns, line)
+            ahead = depth * tile.columns + (minimum(turn, parts - 1) * depth + step) * line
+            code.emit(prefetch(packed, start + ahead))
         for r, position in enumerate(rows):
             values = {
                 v: i for v, i in zip([*outer, *row], [*batch, *position]) if isinstance(v, ir.Var)

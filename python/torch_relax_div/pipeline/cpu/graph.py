@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 
-from ...tir.function import collect
+from ...tir.function import collect, rewrite
 from ...tir.scalar import Scalar, Size, index, product, ravel, scope, static, unravel
 
 
@@ -34,6 +34,14 @@ def is_unit(size: Size) -> bool:
 
 def same_size(a: Size, b: Size) -> bool:
     return tvm_ffi.structural_equal(index(a), index(b))
+
+
+def typical(size: Size) -> int:
+    """A size for weighing choices. The stand-in for a dynamic one favours no tile."""
+    if isinstance(size, int):
+        return size
+    guess = static(sym.Analyzer().simplify(rewrite(size, ir.Var, lambda _: index(192))))
+    return max(guess, 1) if isinstance(guess, int) else 192
 
 
 def variables(expression: Any) -> set[Scalar]:

@@ -1,6 +1,7 @@
 """Turns Relax bindings into graph nodes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,13 +10,15 @@ import tvm_ffi
 from tvm import ir, relax
 
 from ...tir.function import substitute
-from ...tir.scalar import Size, index, product, static
+from ...tir.scalar import Size, ceil_div, index, product, replaced, static
 from .contractions import CONTRACTIONS
-from .graph import Map, Node, Reduce, Source, reshaped
+from .graph import Map, Node, Reduce, Source, reshaped, typical
 from .machine import Machine
 from .stages import Stage, stages
 
 _LARGEST_SHARED_CONSTANT = 16  # Equal constants up to this many elements become one node.
+_SHORTEST_SHARED_REDUCTION = 1 << 17
+_PARTS = 64
 
 
 def is_known_tensor(expression: Any) -> bool:
@@ -122,8 +125,64 @@ class Lifter:
                 node = Reduce(
                     *described, False, actual(stage.extents), stage.combine, stage.initial
                 )
-            operands[stage.output] = self.add(node)
+            operands[stage.output] = self.add(
+                self._in_two_passes(node) if isinstance(node, Reduce) else node
+            )
+            node = operands[stage.output]
         return node
+
+    def _in_two_passes(self, node: Reduce) -> Reduce:
+        """A long reduction to one element, as partial results that threads can share."""
+        if (
+            node.numel != 1
+            or node.slides
+            or typical(product(node.extents)) < _SHORTEST_SHARED_REDUCTION
+        ):
+            return node
+        axis = max(range(len(node.extents)), key=lambda a: (typical(node.extents[a]) >= _PARTS, -a))
+        length, rank = node.extents[axis], len(node.shape)
+        span = ceil_div(length, _PARTS)
+
+        def term(reader: Any, at: list[Any]) -> Any:
+            part, *steps = at
+            steps[axis] = part * span + steps[axis]
+
+            def value() -> Any:
+                return node.element(reader, [*[index(0)] * rank, *steps])
+
+            is_exact = isinstance(length, int) and length % _PARTS == 0
+            return (
+                value()
+                if is_exact
+                else reader.choose(steps[axis] < length, value, lambda: node.initial)
+            )
+
+        rule = node.combine, node.initial
+        parts = self.add(
+            Reduce(
+                node.name,
+                [_PARTS],
+                node.dtype,
+                term,
+                False,
+                replaced(node.extents, axis, span),
+                *rule,
+            )
+        )
+        parts.slides = False
+        parts.accesses = [
+            replace(access, repeats=whole.repeats)
+            for access, whole in zip(parts.accesses, node.accesses)
+        ]
+        return Reduce(
+            node.name,
+            node.shape,
+            node.dtype,
+            lambda reader, at: reader.read(parts, at[rank:]),
+            False,
+            [_PARTS],
+            *rule,
+        )
 
     def reshape(self, source: Node, shape: list[Size]) -> Node:
         while isinstance(source, Map) and source.is_reshape:

@@ -10,11 +10,25 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ...tir.code import Buffer, Code, Statement
+from ...tir.code import Buffer, Code, Statement, load
 from ...tir.function import collect, defined_variables
-from ...tir.scalar import kind, static
+from ...tir.scalar import Scalar, kind, static
 from .llvm_builder import Value, constant, type_name
 from .llvm_expressions import Expressions
+from .machine import Machine
+
+
+def prefetch(source: Buffer, offset: Scalar) -> Statement:
+    """Fetches a line to the second-level cache. The offset may lie outside the buffer."""
+    return tirx.Evaluate(load(source, [offset]))
+
+
+def free_registers(machine: Machine) -> Statement:
+    """Keeps LLVM from holding anything in a vector register across this point."""
+    names = [f"{machine.register_prefix}{n}" for n in range(machine.vector_registers)]
+    return tirx.Evaluate(
+        ir.StringImm(",".join(f"~{{{name}}}" for name in names if machine.register_prefix))
+    )
 
 
 class _Statements(Expressions):
@@ -37,8 +51,9 @@ class _Statements(Expressions):
             self._condition(node)
         elif isinstance(node, tirx.For):
             self._loop(node)
+        elif isinstance(node.value, ir.StringImm):
+            self.lines.append(f'call void asm sideeffect "", "{node.value.value}"()')
         elif isinstance(node.value, ir.TensorLoad):
-            # A load whose value is not used asks for the line to be fetched to the second level.
             address = self.address(node.value.source, self.offset(node.value.indices[0]))
             self.call(
                 "llvm.prefetch.p0", [address, *(constant(n, "int32") for n in (0, 2, 1))], None
@@ -59,10 +74,6 @@ class _Statements(Expressions):
             )
             self.write(node.body)
             self.lanes = 1
-        elif node.kind == tirx.ForKind.UNROLLED:
-            for step in range(static(node.extent)):
-                self.values[node.loop_var] = constant(step, "int64")
-                self.write(node.body)
         else:
             with self.loop(self.evaluate(node.extent)) as self.values[node.loop_var]:
                 self.write(node.body)

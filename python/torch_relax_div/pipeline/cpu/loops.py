@@ -7,8 +7,8 @@ from tvm import ir, tirx
 
 from ...tir.code import load
 from ...tir.function import collect, substitute
-from ...tir.scalar import Scalar, Size, ceil_div, index, minimum, product, static
-from .graph import Map, Node, Reduce, same_size
+from ...tir.scalar import Scalar, Size, ceil_div, index, minimum, product
+from .graph import Map, Node, Reduce, same_size, typical
 from .kernel import Kernel, to_storage
 from .machine import PARALLEL_WORK
 from .nest import Loop, Vector, cover, merge_loops, outer_loops, split_loops, stride, vector_width
@@ -124,14 +124,12 @@ def analyse_reduction(
     spatial = [loop for group in groups[: len(extents)] for loop in group]
     steps = [loop for group in groups[len(extents) :] for loop in group]
 
-    def weight(loop: Loop) -> float:
+    def weight(loop: Loop) -> int:
         """How much of what is read lies contiguously along a loop."""
-        sizes = [
-            static(x.source.ty.shape[0])
-            for x in collect(update, ir.TensorLoad)
-            if stride(x.indices[0], loop.variable) == 1
-        ]
-        return sum(size if isinstance(size, int) else 2.0**40 for size in sizes)
+        loads = collect(update, ir.TensorLoad)
+        return sum(
+            typical(x.source.ty.shape[0]) for x in loads if stride(x.indices[0], loop.variable) == 1
+        )
 
     if not node.slides:
         steps.sort(key=weight)

@@ -26,17 +26,18 @@ class Machine:
     vector_bytes: int
     vector_registers: int
     cache_bytes: int  # What a core can count on in its second-level cache.
+    register_prefix: str | None  # How inline assembly names a vector register.
 
     @staticmethod
     def of(target: Target) -> "Machine":
         triple = str(target.attrs.get("mtriple") or codegen.llvm_get_system_triple())
         if triple.startswith(("aarch64", "arm64")):
-            return Machine(16, 32, 512 << 10)
+            return Machine(16, 32, 512 << 10, "q")
         if triple.startswith("x86") and codegen.target_has_features("avx512f", target):
-            return Machine(64, 32, 1 << 20)
+            return Machine(64, 32, 1 << 20, "xmm")
         if triple.startswith("x86") and codegen.target_has_features("avx", target):
-            return Machine(32, 16, 512 << 10)
-        return Machine(16, 16, 256 << 10)
+            return Machine(32, 16, 512 << 10, "xmm")
+        return Machine(16, 16, 256 << 10, "xmm" if triple.startswith("x86") else None)
 
     def lanes(self, dtype: str = "float32") -> int:
         return self.vector_bytes // max(DataType(dtype).itemsize, 4)

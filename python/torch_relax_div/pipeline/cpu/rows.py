@@ -64,7 +64,14 @@ def _join(group: Group, node: Map, reads: list[_Read], kernel: Kernel) -> bool:
     runs_along_steps = (
         isinstance(node, Reduce) and analyse_reduction(kernel, node, node, {}).is_along_steps
     )
-    if not runs_along_steps and node.long_axes and node.long_axes[-1] in shared:
+    is_one_to_a_row = type(node) is Map and len(node.long_axes) == len(shared) < len(
+        group.root.long_axes
+    )
+    if (
+        not (runs_along_steps or is_one_to_a_row)
+        and node.long_axes
+        and node.long_axes[-1] in shared
+    ):
         shared = shared[: shared.index(node.long_axes[-1])]  # That axis is for the vectors.
     rows = product(node.shape[axis] for axis in shared)
     sizes = [

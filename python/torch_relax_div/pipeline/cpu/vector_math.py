@@ -23,11 +23,13 @@ EVERY_LANE = "every_lane"  # Whether a condition holds in all lanes of the vecto
 NATIVE = "native"  # Its argument's own instruction, with no replacement.
 
 
-def _if_every_lane(condition: Scalar, fast: Callable[[], Scalar], exact: Scalar) -> Scalar:
+def _native(operation: Scalar) -> Scalar:
+    return tirx.call_pure_extern(kind(operation), NATIVE, operation)
+
+
+def _if_every_lane(condition: Scalar, fast: Callable[[], Scalar], otherwise: Scalar) -> Scalar:
     everywhere = tirx.call_pure_extern("bool", EVERY_LANE, condition)
-    return tirx.if_then_else(
-        everywhere, scope(fast), tirx.call_pure_extern(kind(exact), NATIVE, exact)
-    )
+    return tirx.if_then_else(everywhere, scope(fast), otherwise)
 
 
 def _at_most(x: Scalar, bound: float) -> Scalar:
@@ -99,7 +101,9 @@ def fmod(a: Scalar, b: Scalar) -> Scalar:
             select(rest < 0, rest + bottom, rest), a
         )  # The quotient may be 1 too large.
 
-    return _if_every_lane((quotient < largest) & (bottom < like(a, math.inf)), fast, tirx.Mod(a, b))
+    return _if_every_lane(
+        (quotient < largest) & (bottom < like(a, math.inf)), fast, _native(tirx.Mod(a, b))
+    )
 
 
 _WIDE_ROUNDER = 1.5 * 2**52  # As `_ROUNDER`. Not every processor converts vectors of int64.
@@ -125,5 +129,10 @@ def integer_division(operation: Any, a: Scalar, b: Scalar) -> Scalar:
         x, y = (tirx.reinterpret("float64", value + rounder_bits) - rounder for value in (a, b))
         return to_bits(share(in_floats(x, y)) + rounder) - rounder_bits
 
-    magnitudes = (a ^ (a >> 63)) | (b ^ (b >> 63))
-    return _if_every_lane(magnitudes < like(a, 2**50), fast, operation(a, b))
+    magnitudes = share((a ^ (a >> 63)) | (b ^ (b >> 63)))
+    wide = _if_every_lane(magnitudes < like(a, 2**50), fast, _native(operation(a, b)))
+    if not isinstance(b, tirx.IntImm) or abs(b.value) >= 2**30:
+        return wide
+    # Most int64 values are indices, and a narrow vector is divided by multiplying and shifting.
+    narrow = operation(a.astype("int32"), b.astype("int32")).astype("int64")
+    return _if_every_lane(magnitudes < like(a, 2**30), lambda: narrow, wide)
