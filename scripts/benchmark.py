@@ -86,7 +86,7 @@ def _loader(runner):
 COMPILERS = {"ours": _compile_ours, "onnxruntime": _compile_onnx, "tvm": _compile_tvm}
 
 
-def _megabytes(field):
+def megabytes(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
@@ -113,7 +113,7 @@ def _measure(run, folder, baseline, seconds):
     return {
         "ms": statistics.median(times) * 1e3,
         "right": bool(is_right),
-        "memory_mb": _megabytes("VmHWM") - baseline,
+        "memory_mb": megabytes("VmHWM") - baseline,
     }
 
 
@@ -121,11 +121,11 @@ def work(step, name, runner, folder, seconds):
     """One step of one runner. It has its process to itself."""
     if step == "run":
         load = _loader(runner)
-        baseline = _megabytes("VmRSS")
+        baseline = megabytes("VmRSS")
         return _measure(load(folder), folder, baseline, seconds)
     import transformers.modeling_utils  # noqa: F401  (libraries do not count as memory or time)
 
-    baseline, case = _megabytes("VmRSS"), make_case(name)
+    baseline, case = megabytes("VmRSS"), make_case(name)
     if runner == "eager":
         torch.save((case.args, case.module(*case.args), case.is_exact), folder / "reference.pt")
         return _measure(case.module, folder, baseline, seconds)
@@ -193,7 +193,8 @@ def report(name, results):
         compiled = f"{result['compile_s']:6.1f} s to compile" if "compile_s" in result else ""
         verdict = "" if result["right"] else "  NOT EAGER'S RESULT"
         print(
-            f"  {LABELS[runner]:<16}{result['ms']:10.3f} ms {result['memory_mb']:6.0f} MB {compiled}{verdict}",
+            f"  {LABELS[runner]:<16}{result['ms']:10.3f} ms {result['memory_mb']:6.0f} MB "
+            f"{compiled}{verdict}",
             flush=True,
         )
 
@@ -276,9 +277,8 @@ def main():
             measured.setdefault(suite, {})[name] = results
             report(name, results)
         if suite in measured:
-            print(
-                f"{suite}: geometric mean {statistics.geometric_mean(map(speedup, measured[suite].values())):.2f}\n"
-            )
+            mean = statistics.geometric_mean(map(speedup, measured[suite].values()))
+            print(f"{suite}: geometric mean {mean:.2f}\n")
     if arguments.json:
         arguments.json.write_text(json.dumps(measured, indent=1))
     if arguments.chart:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compares 864 tensor-and-scalar programs, built with `relax.build` for LLVM, with eager PyTorch."""
+"""Compares 864 tensor-and-scalar programs, built with `relax.build` for LLVM, with eager."""
 
 import argparse
 import itertools

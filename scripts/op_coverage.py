@@ -86,7 +86,7 @@ BUILDS = {
 
 
 def _values_at(positions, sample, name):
-    """The elements that an index result points at. Where it may, it must point at each only once."""
+    """The elements that an index result points at. It must point at each only once."""
     x, args = torch.atleast_1d(sample.input), sample.args[name in ("topk", "kthvalue") :]
     dim = sample.kwargs.get("dim", args[0] if args else -1)
     positions = positions if positions.ndim == x.ndim else positions.unsqueeze(dim)
@@ -175,7 +175,8 @@ def _totals(results):
     totals = Counter(outcome for outcome, *_ in results.values())
     counted = len(results) - totals.pop("left out", 0)
     others = ", ".join(f"{totals[outcome]} {outcome}" for outcome in SEVERITY[2:])
-    return f"{totals['passed']} of {counted} passed ({totals['passed'] / max(counted, 1):.1%}); {others}"
+    share = totals["passed"] / max(counted, 1)
+    return f"{totals['passed']} of {counted} passed ({share:.1%}); {others}"
 
 
 def write_table(path, scores, arguments):
@@ -183,9 +184,10 @@ def write_table(path, scores, arguments):
         "Operator table",
         "==============",
         "",
-        f"Written by ``scripts/op_coverage.py --samples {arguments.samples} --seed {arguments.seed} --table``",
-        f"with torch {torch.__version__}. The names are those of PyTorch's OpInfo tests; see",
-        "`Operators <operators.rst>`_ for the method. A dash marks a dtype with no sample that counts.",
+        f"Written with torch {torch.__version__} by ``scripts/op_coverage.py --table``,",
+        f"from {arguments.samples} samples an operator and seed {arguments.seed}.",
+        "The names are those of PyTorch's OpInfo tests. `Operators <operators.rst>`_ gives the",
+        "method, and says what is left out.",
         "",
         *(f"- {dtype}: {_totals(results)}" for dtype, results in scores.items()),
         "",
@@ -196,10 +198,7 @@ def write_table(path, scores, arguments):
     for name in sorted(next(iter(scores.values()))):
         outcomes = [results[name][0] for results in scores.values()]
         if set(outcomes) != {"left out"}:
-            lines.append(
-                f"   ``{name}``, "
-                + ", ".join("\\-" if x == "left out" else x for x in outcomes).replace("\\-", "–")
-            )
+            lines.append(f"   ``{name}``, {', '.join(outcomes)}")
     path.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 

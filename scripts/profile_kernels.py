@@ -50,13 +50,11 @@ def main():
         run = trd.compile(case.module, case.args, dynamic_shapes=case.dynamic_shapes)
         rows = sorted(profile(run, case.args), key=lambda row: -row[2])
         total = sum(row[2] for row in rows)
-        print(
-            f"{name}: {total * 1e3:.2f} ms in {sum(row[1] for row in rows)} calls of {len(rows)} kernels"
-        )
+        calls = sum(row[1] for row in rows)
+        print(f"{name}: {total * 1e3:.2f} ms in {calls} calls of {len(rows)} kernels")
         for kernel, count, seconds, sizes in rows[: arguments.top]:
-            print(
-                f"{seconds / total:6.1%} {count:3} x {seconds / count * 1e6:7.1f} us  {kernel:<32} {sizes}"
-            )
+            each = seconds / count * 1e6
+            print(f"{seconds / total:6.1%} {count:3} x {each:7.1f} us  {kernel:<32} {sizes}")
 
 
 if __name__ == "__main__":

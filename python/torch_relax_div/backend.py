@@ -14,7 +14,8 @@ from .capture.program import capture_graph, leaves
 from .compiler import build
 from .errors import Refusal, UnsupportedOperatorError
 from .pipeline import target_for_device
-from .runtime.library import Library, unaliased
+from .runtime.library import Library
+from .runtime.memory import unaliased
 from .translator.exported_program import ExportedProgramTranslator
 
 
@@ -75,7 +76,7 @@ def relax_div(
     module: fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     """The backend. `options={"fallback": False}` makes an unsupported operator an error."""
-    settings = {"fallback": True, "runtime_checks": True}
+    settings: dict[str, Any] = {"fallback": True, "runtime_checks": True}
     if unknown := (options or {}).keys() - settings.keys():
         raise ValueError(f"unknown option {min(unknown)!r}; the options are {', '.join(settings)}")
     return through_autograd(

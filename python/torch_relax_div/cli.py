@@ -105,7 +105,7 @@ def _bench(program: Any, options: argparse.Namespace) -> Outcome:
             _median_milliseconds(lambda: wait(f(*args, **kwargs)), options.runs)
             for f in (compiled, reference)
         )
-    text = f"compiled {ours:.3f} ms, eager {eager:.3f} ms ({eager / ours:.2f}x); compiling took {seconds:.1f} s"
+    text = f"compiled {ours:.3f} ms, eager {eager:.3f} ms; compiling took {seconds:.1f} s"
     return (
         SUCCESS,
         text,

@@ -12,7 +12,7 @@ from tvm import relax
 from tvm.target import Target, codegen
 
 from .capture import module as capture_module
-from .pipeline import get_pipeline, resolve_target
+from .pipeline import get_pipeline, resolve_target, target_for_device
 from .pipeline.cpu.openmp import with_thread_sharing
 from .pipeline.weights import detach_weights
 from .progress import progress
@@ -59,7 +59,7 @@ def compile(
     target: Any = None,
     runtime_checks: bool = True,
 ) -> CompiledModule:
-    """Compiles a program for a target, by default this machine's processor.
+    """Compiles a program for a target: by default, the device that its example inputs are on.
 
     Args:
         model: An `ExportedProgram`; or a module or function, with example `args` and `kwargs`.
@@ -67,11 +67,20 @@ def compile(
         target: A TVM target, or anything that `tvm.target.Target` takes.
         runtime_checks: As in `from_exported_program`.
     """
-    target = resolve_target(target)
     with progress() as step:
         step("exporting")
         exported = capture_module.export(model, args, kwargs, dynamic_shapes)
-        return compile_exported(exported, model, target, runtime_checks, step)
+        return compile_exported(
+            exported, model, choose_target(target, exported), runtime_checks, step
+        )
+
+
+def choose_target(target: Any, exported: ExportedProgram) -> Target:
+    if target is not None:
+        return resolve_target(target)
+    fakes = [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")]
+    gpus = [x.device for x in fakes if isinstance(x, torch.Tensor) and x.is_cuda]
+    return target_for_device(gpus[0] if gpus else torch.device("cpu"))
 
 
 def compile_exported(

@@ -33,7 +33,7 @@ def _fold(combine: Callable[[Scalar, Scalar], Scalar]) -> Callable[..., Scalar]:
 
 
 def _nonzero(divisor: Scalar) -> Scalar:
-    """A size can be zero where torch assumed it is not, and dividing by it would kill the process."""
+    """A size can be zero where torch assumed not, and dividing by it would kill the process."""
     return divisor if isinstance(divisor, tirx.IntImm) else select(divisor.equal(0), 1, divisor)
 
 

@@ -12,12 +12,11 @@ from torch.utils import _pytree as pytree
 from .capture import module as capture_module
 from .capture.program import capture, default_dtype, leaves, operator_name
 from .capture.source import location
-from .compiler import build, compile_exported
-from .pipeline import resolve_target
+from .compiler import build, choose_target, compile_exported
 from .runtime.library import Library
 from .translator.exported_program import ExportedProgramTranslator
 
-# A float may differ by this share of its own magnitude, plus this share of the tensor's typical one.
+# A float may differ by this share of its own magnitude and of its tensor's mean magnitude.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
 
@@ -55,7 +54,7 @@ class Verification:
             return "\n".join(
                 [
                     *lines,
-                    "No node of the exported graph diverges by itself: export may have changed the program.",
+                    "No node of the graph diverges: export may have changed the program.",
                 ]
             )
         return "\n".join([*lines, "The first node that diverges:", f"  {self.first_divergence}"])
@@ -72,7 +71,8 @@ def _difference(actual: Any, expected: Any, tolerance: float | None) -> str | No
         )
     actual, expected = actual.detach().cpu(), expected.detach().cpu()
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
-        return f"got {actual.dtype} {list(actual.shape)}, eager gives {expected.dtype} {list(expected.shape)}"
+        got, wanted = (f"{x.dtype} {list(x.shape)}" for x in (actual, expected))
+        return f"got {got}, eager gives {wanted}"
     if expected.is_floating_point() and expected.numel():
         share = _TOLERANCES[expected.dtype] if tolerance is None else tolerance
         finite = expected.double().nan_to_num(0, 0, 0).abs()
@@ -123,7 +123,9 @@ def _first_divergence(
     results = Library(native)(arguments)
 
     given = iter(_cloned(inputs, torch.device("cpu")))
-    values = {weight.node: weight.tensor for weight in (*program.state, *program.weights)}
+    values: dict[fx.Node, Any] = {
+        weight.node: weight.tensor for weight in (*program.state, *program.weights)
+    }
     for node in program.user_inputs:
         is_passed = isinstance(node.meta.get("val"), torch.Tensor | torch.SymInt)
         values[node] = next(given) if is_passed else node.meta.get("val")
@@ -153,7 +155,7 @@ def verify(
     An `ExportedProgram` runs on `args` and `kwargs` if they are given, or else on its own examples.
     Integers must be equal. `tolerance` is relative, and by default suits each float dtype.
     """
-    target = resolve_target(target)
+    reference: torch.nn.Module
     if isinstance(model, ExportedProgram):
         exported, reference = model, model.module()
         if args is None and kwargs is None:
@@ -164,6 +166,7 @@ def verify(
             capture_module.as_module(model),
         )
     call = tuple(args or ()), kwargs or {}
+    target = choose_target(target, exported)
     compiled = compile_exported(exported, model, target)
     ours, theirs = _cloned(call, compiled.device), _cloned(call)
     actual = compiled(*ours[0], **ours[1])

@@ -131,9 +131,15 @@ class Small(nn.Module):
     def __init__(self):
         super().__init__()
         self.stem = nn.Sequential(
-            nn.Conv2d(2, 8, 3, 2, 1, groups=2, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2),
-            nn.ConvTranspose2d(8, 8, 2, 2), nn.GroupNorm(2, 8), nn.AvgPool2d(2, 1), nn.AdaptiveAvgPool2d(2),
-        )  # fmt: skip
+            nn.Conv2d(2, 8, 3, 2, 1, groups=2, bias=False),
+            nn.BatchNorm2d(8),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+            nn.ConvTranspose2d(8, 8, 2, 2),
+            nn.GroupNorm(2, 8),
+            nn.AvgPool2d(2, 1),
+            nn.AdaptiveAvgPool2d(2),
+        )
         self.positions, self.head = nn.Embedding(4, 8), nn.Linear(8, 3)
         self.block = nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True)
 

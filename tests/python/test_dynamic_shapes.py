@@ -14,34 +14,123 @@ AUTO = {0: Dim.AUTO, 1: Dim.AUTO}
 WEIGHT = torch.linspace(-1, 1, 54).reshape(2, 3, 3, 3)
 
 MATRIX_PROGRAMS = {
-    "views": lambda x: (x.T.reshape(-1), x.flatten()[::2], x[1:, :-1], x[-1], x.flip(0, 1), x.repeat(2, 3), x.roll(2, 1)),
-    "joins": lambda x: (torch.cat([x, x * 2], 1), torch.stack([x, -x], 1), F.pad(x, (1, 2, 0, 1), value=3)),
-    "splits": lambda x: (*x.split([1, x.shape[1] - 1], 1), x.unfold(1, 3, 1), x.tril(1), x[: x.shape[0] // 2]),
-    "reductions": lambda x: (x.sum(), x.mean(1), x.var(0), x.amax(1), *x.min(0), x.argmax(), (x > 0).any(1), x.norm()),
-    "softmax": lambda x: (x.softmax(0), x.softmax(1), x.log_softmax(1), x.logsumexp(1), F.layer_norm(x, x.shape[1:])),
+    "views": lambda x: (
+        x.T.reshape(-1),
+        x.flatten()[::2],
+        x[1:, :-1],
+        x[-1],
+        x.flip(0, 1),
+        x.repeat(2, 3),
+        x.roll(2, 1),
+    ),
+    "joins": lambda x: (
+        torch.cat([x, x * 2], 1),
+        torch.stack([x, -x], 1),
+        F.pad(x, (1, 2, 0, 1), value=3),
+    ),
+    "splits": lambda x: (
+        *x.split([1, x.shape[1] - 1], 1),
+        x.unfold(1, 3, 1),
+        x.tril(1),
+        x[: x.shape[0] // 2],
+    ),
+    "reductions": lambda x: (
+        x.sum(),
+        x.mean(1),
+        x.var(0),
+        x.amax(1),
+        *x.min(0),
+        x.argmax(),
+        (x > 0).any(1),
+        x.norm(),
+    ),
+    "softmax": lambda x: (
+        x.softmax(0),
+        x.softmax(1),
+        x.log_softmax(1),
+        x.logsumexp(1),
+        F.layer_norm(x, x.shape[1:]),
+    ),
     "scans": lambda x: (x.cumsum(1), *x.cummax(0), x.logcumsumexp(1)),
-    "order": lambda x: (*x.sort(1), *x.topk(2, 0), *x.median(1), torch.searchsorted(x[0].sort().values, x)),
+    "order": lambda x: (
+        *x.sort(1),
+        *x.topk(2, 0),
+        *x.median(1),
+        torch.searchsorted(x[0].sort().values, x),
+    ),
     "products": lambda x: (x @ x.T, x.T @ x, x @ x[0], torch.einsum("ij,kj->ki", x, x)),
-    "creation": lambda x: (torch.arange(x.shape[0]) * x.shape[1], x.new_full((x.shape[1] + 1,), x.shape[0]), torch.eye(x.shape[0])),
-    "size_arithmetic": lambda x: (x / x.shape[0], x * x.shape[1] ** 0.5, x.long() // x.shape[0], x + max(x.shape[0], 3) % 2),
-    "indexing": lambda x: (x[x.argmax(0)], x.gather(1, x.argsort(1)), x.scatter(1, x.argsort(1), x), x.index_add(0, x.argmin(0)[:2], x[:2])),
-    "masks": lambda x: (x[x > 0], x[x[:, 0] > 0], x.nonzero(), x[x > 9].sum(), x.masked_select(x < 0).mean(), x[x > 9].prod()),
-    "mask_writes": lambda x: (x.index_put((x > 0,), x[x > 0] * 2), x.index_put((x < 0,), x[0, 0]), x.masked_scatter(x > 0, x * 2)),
-    "unique": lambda x: (*x.round().unique(return_inverse=True, return_counts=True), x.long().abs().flatten().bincount()),
+    "creation": lambda x: (
+        torch.arange(x.shape[0]) * x.shape[1],
+        x.new_full((x.shape[1] + 1,), x.shape[0]),
+        torch.eye(x.shape[0]),
+    ),
+    "size_arithmetic": lambda x: (
+        x / x.shape[0],
+        x * x.shape[1] ** 0.5,
+        x.long() // x.shape[0],
+        x + max(x.shape[0], 3) % 2,
+    ),
+    "indexing": lambda x: (
+        x[x.argmax(0)],
+        x.gather(1, x.argsort(1)),
+        x.scatter(1, x.argsort(1), x),
+        x.index_add(0, x.argmin(0)[:2], x[:2]),
+    ),
+    "masks": lambda x: (
+        x[x > 0],
+        x[x[:, 0] > 0],
+        x.nonzero(),
+        x[x > 9].sum(),
+        x.masked_select(x < 0).mean(),
+        x[x > 9].prod(),
+    ),
+    "mask_writes": lambda x: (
+        x.index_put((x > 0,), x[x > 0] * 2),
+        x.index_put((x < 0,), x[0, 0]),
+        x.masked_scatter(x > 0, x * 2),
+    ),
+    "unique": lambda x: (
+        *x.round().unique(return_inverse=True, return_counts=True),
+        x.long().abs().flatten().bincount(),
+    ),
     "repeats": lambda x: (x.repeat_interleave(x[:, 0].abs().long(), 0), x.repeat_interleave(2, 1)),
-    "attention": lambda x: F.scaled_dot_product_attention(x[None], x[None] * 2, x[None] + 1, is_causal=True),
-}  # fmt: skip
+    "attention": lambda x: F.scaled_dot_product_attention(
+        x[None], x[None] * 2, x[None] + 1, is_causal=True
+    ),
+}
 IMAGE_PROGRAMS = {
-    "convolution": lambda x: (F.conv2d(x, WEIGHT, stride=2, padding=1), F.conv2d(x, WEIGHT[0, :, None], groups=3, padding="same")),
-    "transposed": lambda x: F.conv_transpose2d(x, WEIGHT.transpose(0, 1), stride=2, padding=1, output_padding=1),
-    "pooling": lambda x: (*F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True), F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)),
-    "adaptive": lambda x: (F.adaptive_avg_pool2d(x, (2, 3)), F.adaptive_max_pool2d(x, 2), F.adaptive_avg_pool2d(x, 1)),
-    "norms": lambda x: (F.group_norm(x, 1), F.instance_norm(x), F.batch_norm(x, None, None, training=True)),
-    "resize": lambda x: [F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear", "bicubic")],
-    "resize_to": lambda x: [F.interpolate(x, (5, 4), mode="bilinear", antialias=smooth) for smooth in (False, True)],
-    "padding": lambda x: [F.pad(x, (1, 2, 2, 1), mode) for mode in ("reflect", "replicate", "circular")],
+    "convolution": lambda x: (
+        F.conv2d(x, WEIGHT, stride=2, padding=1),
+        F.conv2d(x, WEIGHT[0, :, None], groups=3, padding="same"),
+    ),
+    "transposed": lambda x: F.conv_transpose2d(
+        x, WEIGHT.transpose(0, 1), stride=2, padding=1, output_padding=1
+    ),
+    "pooling": lambda x: (
+        *F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
+        F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+    ),
+    "adaptive": lambda x: (
+        F.adaptive_avg_pool2d(x, (2, 3)),
+        F.adaptive_max_pool2d(x, 2),
+        F.adaptive_avg_pool2d(x, 1),
+    ),
+    "norms": lambda x: (
+        F.group_norm(x, 1),
+        F.instance_norm(x),
+        F.batch_norm(x, None, None, training=True),
+    ),
+    "resize": lambda x: [
+        F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear", "bicubic")
+    ],
+    "resize_to": lambda x: [
+        F.interpolate(x, (5, 4), mode="bilinear", antialias=smooth) for smooth in (False, True)
+    ],
+    "padding": lambda x: [
+        F.pad(x, (1, 2, 2, 1), mode) for mode in ("reflect", "replicate", "circular")
+    ],
     "grid_sample": lambda x: F.grid_sample(x, x[:, :2].movedim(1, -1), align_corners=False),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", MATRIX_PROGRAMS)
@@ -101,7 +190,7 @@ def test_a_size_that_torch_took_for_two_or_more_is_checked(function, how):
         exported.range_constraints[symbol] = type(bounds)(
             0, bounds.upper
         )  # As `Dim("n")` states it.
-    with pytest.raises((RuntimeError, IndexError, ValueError), match="at harness|guard"):
+    with pytest.raises((RuntimeError, IndexError, ValueError), match=r"at harness|guard"):
         build(trd.from_exported_program(exported), how)(torch.randn(1, 3))
 
 

@@ -72,6 +72,23 @@ def test_a_written_input_must_not_alias_another():
         run(torch.zeros(1).expand(3), torch.zeros(3))
 
 
+def test_a_written_buffer_must_not_alias_another():
+    class Aliased(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("whole", torch.zeros(4))
+            self.register_buffer("half_", self.whole[:2])
+
+        def forward(self, x):
+            self.whole.add_(1)
+            return self.half_ + x
+
+    with pytest.raises(
+        trd.TranslationError, match="whole is written to, and shares memory with half_"
+    ):
+        trd.compile(Aliased(), (torch.ones(2),))
+
+
 @pytest.mark.parametrize(
     "layer",
     [nn.BatchNorm2d(3), nn.InstanceNorm2d(3, track_running_stats=True)],

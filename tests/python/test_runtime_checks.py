@@ -165,7 +165,8 @@ from tvm.runtime.vm import VirtualMachine
 main = VirtualMachine(tvm.runtime.load_module({str(library)!r}), tvm.cpu())["main"]
 for a, b in (([1, 2], [1, 0]), ([1, 9], [1, 1]), ([1, -2], [1, 1])):
     try:
-        print(main(*map(tvm.runtime.tensor, (np.arange(4, dtype="f"), np.array(a), np.array(b))))[0].numpy())
+        arrays = np.arange(4, dtype="f"), np.array(a), np.array(b)
+        print(main(*map(tvm.runtime.tensor, arrays))[0].numpy())
     except RuntimeError as error:
         print(error)
 """

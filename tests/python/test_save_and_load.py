@@ -70,7 +70,8 @@ def test_loads_without_the_model_or_tvms_compiler(saved, tmp_path):
             link.symlink_to(item) if item.is_dir() else link.write_bytes(item.read_bytes())
     program = f"""
 import sys, torch, torch_relax_div as trd
-first, second = trd.load({str(saved[0])!r})(torch.linspace(-1, 1, 600).reshape(200, 3), divisor=torch.tensor([2, -4]))
+x = torch.linspace(-1, 1, 600).reshape(200, 3)
+first, second = trd.load({str(saved[0])!r})(x, divisor=torch.tensor([2, -4]))
 assert "libtvm_compiler" not in open("/proc/self/maps").read() and "transformers" not in sys.modules
 assert first[0] is first.last_hidden_state is first["last_hidden_state"]
 print(first[0][:5].tolist())

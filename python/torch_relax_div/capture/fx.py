@@ -84,12 +84,12 @@ def _channels_last_interpolate(x: torch.Tensor, *args: Any, **kwargs: Any) -> to
 def _drop_size_inputs(graph: fx.Graph) -> None:
     """Dynamo passes each dynamic size as an input of its own; `main` reads it off a tensor."""
     placeholders = graph.find_nodes(op="placeholder")
-    examples = {node: node.meta.get("example_value") for node in placeholders}
+    examples: dict[fx.Node, Any] = {node: node.meta.get("example_value") for node in placeholders}
     sources = {
         size.node.expr: (node, axis)
         for node, example in examples.items()
         if isinstance(example, torch.Tensor)
-        for axis, size in enumerate(example.shape)
+        for axis, size in enumerate(leaves(tuple(example.shape)))
         if isinstance(size, torch.SymInt)
     }
     for node, example in examples.items():

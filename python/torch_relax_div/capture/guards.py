@@ -41,7 +41,7 @@ _FUNCTIONS: dict[str, Any] = {
     "max": lambda *values: reduce(torch.sym_max, values),
     "float": torch.sym_float,
     "torch.sym_float": torch.sym_float,
-    "torch._sym_sqrt": torch._sym_sqrt,
+    "torch._sym_sqrt": torch.sym_sqrt,
     "math.floor": math.floor,
     "math.ceil": math.ceil,
     "math.trunc": math.trunc,
@@ -49,7 +49,7 @@ _FUNCTIONS: dict[str, Any] = {
 
 
 def _evaluate(node: ast.expr, inputs: dict[str, Any]) -> Any:
-    """Evaluates a saved guard on fake inputs. It comes from a file, so it is not given to `eval`."""
+    """Evaluates a saved guard on fake inputs. It comes from a file, so `eval` never sees it."""
     match node:
         case ast.Constant(value):
             return value

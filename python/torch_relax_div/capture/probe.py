@@ -55,17 +55,17 @@ def probe(node: fx.Node) -> torch.dtype | str | None:
 def _true_dtype(node: fx.Node) -> torch.dtype | None:
     """Eager's dtype, where export recorded another, as it does for `bools ** True`."""
     dtype, fake = probe(node), node.meta.get("val")
-    is_wrong = (
-        isinstance(dtype, torch.dtype) and isinstance(fake, torch.Tensor) and fake.dtype != dtype
-    )
-    return dtype if is_wrong else None  # type: ignore[return-value]
+    if isinstance(dtype, torch.dtype) and isinstance(fake, torch.Tensor) and fake.dtype != dtype:
+        return dtype
+    return None
 
 
 def with_eager_dtypes(module: fx.GraphModule, mode: FakeTensorMode) -> fx.GraphModule:
     """`module`, or a copy whose metadata is corrected from each wrong dtype onwards."""
     if not any(map(_true_dtype, module.graph.nodes)):
         return module
-    module, changed = fx.GraphModule(module, copy.deepcopy(module.graph)), set()
+    module = fx.GraphModule(module, copy.deepcopy(module.graph))
+    changed: set[fx.Node] = set()
     for node in module.graph.nodes:
         if (
             node.op != "call_function"

@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 from ..errors import TranslationError
+from ..runtime.memory import overlap
 from .guards import saved_guards
 from .probe import recorded, with_eager_dtypes
 
@@ -102,7 +103,7 @@ def leaves(value: Any) -> list[Any]:
     return pytree.tree_leaves(value)
 
 
-def schema_arguments(operator: OpOverload, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+def schema_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Every argument of a call, in the schema's order: by position, then name, then default."""
     return {
         formal.name: args[at] if at < len(args) else kwargs.get(formal.name, formal.default_value)
@@ -112,7 +113,7 @@ def schema_arguments(operator: OpOverload, args: tuple, kwargs: dict[str, Any]) 
 
 def mutates(node: fx.Node) -> bool:
     if node.target in _UPDATES_STATISTICS:
-        arguments = schema_arguments(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
+        arguments = schema_arguments(node.target, node.args, node.kwargs)
         return arguments[_UPDATES_STATISTICS[node.target]] and arguments["running_mean"] is not None
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
@@ -162,6 +163,16 @@ def _fake_mode(graph_module: fx.GraphModule) -> FakeTensorMode:
     return detect_fake_mode(values) or FakeTensorMode(shape_env=ShapeEnv())
 
 
+def _refuse_shared_state(state: list[Weight], weights: list[Weight]) -> None:
+    """Export traces weights as separate tensors, so a write to one would not show in another."""
+    for written in state:
+        for other in weights:
+            if other is not written and other.node.users and overlap(written.tensor, other.tensor):
+                raise TranslationError(
+                    f"{written.name} is written to, and shares memory with {other.name}"
+                )
+
+
 def capture(exported: ExportedProgram) -> Program:
     if not isinstance(exported, ExportedProgram):
         raise TypeError(
@@ -201,6 +212,7 @@ def capture(exported: ExportedProgram) -> Program:
         else:
             user_outputs.append(position)
     state = [weight for weight in weights if weight.node in written]
+    _refuse_shared_state(state, weights)
     order = [*user_inputs, *(weight.node for weight in state)]
     return Program(
         graph_module=graph_module,
@@ -230,7 +242,7 @@ def capture_graph(graph_module: fx.GraphModule) -> Program:
         examples=[],
         state=[],
         weights=[],
-        user_outputs=list(range(len(graph_module.graph.output_node().args[0]))),  # type: ignore[arg-type]
+        user_outputs=list(range(len(leaves(graph_module.graph.output_node().args)))),
         mutations={},
         ranges=shape_env.var_to_range,
         guards={guard.expr: True for guard in shape_env.guards},

@@ -178,14 +178,13 @@ def encoder_layer(x: torch.Tensor, width: int, heads: int, *options: Any) -> tor
     up, down, (mask, mask_type, *_) = options[11:13], options[13:15], (*options[15:], None, None)
 
     def attend(y: torch.Tensor) -> torch.Tensor:
-        return multi_head_attention(
-            y, y, y, width, heads, *projections, mask, False, True, mask_type
-        )[0]  # type: ignore[call-arg]
+        arguments: Any = y, y, y, width, heads, *projections, mask
+        return aten._native_multi_head_attention(*arguments, False, True, mask_type)[0]
 
     def feed_forward(y: torch.Tensor) -> torch.Tensor:
         return F.linear((F.gelu if use_gelu else F.relu)(F.linear(y, *up)), *down)
 
-    for layer, weight, bias in ((attend, *norms[:2]), (feed_forward, *norms[2:])):
+    for layer, (weight, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
         if norm_first:
             x = x + layer(F.layer_norm(x, [width], weight, bias, epsilon))
         else:

@@ -154,7 +154,7 @@ def gcd(t: Translator, a: Tensor, b: Tensor) -> Tensor:
         with code.lanes(shape) as at:
             x, y = (code.cell(tirx.abs(load(source, at))) for source in (first, second))
             with code.repeat_while(x.value != 0):
-                # The smallest integer has no magnitude, so -1 can turn up, and dividing by it traps.
+                # The smallest integer stays negative, so -1 can turn up, and dividing by it traps.
                 rest = code.bind(tirx.truncmod(y.value, select(x.value.equal(-1), 1, x.value)))
                 y.set(x.value)
                 x.set(rest)

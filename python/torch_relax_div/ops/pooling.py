@@ -1,4 +1,4 @@
-"""Pooling. Relax's own loses NaN, has no indices or divisor, and places ceil-mode windows its way."""
+"""Pooling. Relax's own loses NaN, has no indices or divisor, and differs in ceil mode."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -77,7 +77,8 @@ def _sliding_windows(
     count_padding: bool = True,
 ) -> list[Window]:
     options = (per_axis(values, rank) for values in (kernel, stride or kernel, padding, dilation))
-    return [_sliding(*axis, count_padding) for axis in zip(shape_of(x)[-rank:], *options)]  # type: ignore[call-arg]
+    sliding: Callable[..., Window] = partial(_sliding, count_padding=count_padding)
+    return list(map(sliding, shape_of(x)[-rank:], *options))
 
 
 def _adaptive(size: Size, outputs: Size) -> Window:
@@ -270,14 +271,15 @@ def adaptive_max_pool(rank: int, t: Translator, x: Tensor, _output_size: Any) ->
     return _max_pool(t, x, windows)
 
 
-for _convert, _names in {
+_NAMES: dict[Callable[..., Any], tuple[str, ...]] = {
     max_pool: ("max_pool{}d", "max_pool{}d_with_indices"),
     avg_pool: ("avg_pool{}d",),
     avg_pool_backward: ("avg_pool{}d_backward",),
     adaptive_avg_pool: ("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d"),
     adaptive_avg_pool_backward: ("_adaptive_avg_pool{}d_backward",),
     adaptive_max_pool: ("adaptive_max_pool{}d",),
-}.items():
+}
+for _convert, _names in _NAMES.items():
     for _rank in (1, 2, 3):
         _present = [name.format(_rank) for name in _names if hasattr(aten, name.format(_rank))]
-        converter(*(getattr(aten, name).default for name in _present))(partial(_convert, _rank))  # type: ignore[arg-type]
+        converter(*(getattr(aten, name).default for name in _present))(partial(_convert, _rank))

@@ -46,9 +46,9 @@ def power(t: Translator, base: Operand, exponent: Operand) -> Tensor:
     base, exponent = t._promote_binary_operands(base, exponent)
     dtype = dtype_of(base)
     if dtype.is_floating_point:
-        return t.cast(
-            t.pointwise("pow", partial(libm, "pow"), t.widen(base), t.widen(exponent)), dtype
-        )
+        # CUDA's default `powf` is NaN for any negative base. Fast math leaves float64 alone.
+        operands = (t.cast(x, torch.float64) for x in (base, exponent))
+        return t.cast(t.pointwise("pow", partial(libm, "pow"), *operands), dtype)
     wide = torch.promote_types(dtype, torch.int32)
     result = _integer_power(t, t.cast(base, wide), t.cast(exponent, wide))
     return t.cast(result, dtype)

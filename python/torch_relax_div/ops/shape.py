@@ -1,4 +1,4 @@
-"""Views and copies that rearrange elements. A Relax tensor is a value, so both are the same here."""
+"""Views and copies that rearrange elements. A Relax tensor is a value, so they are alike."""
 
 from collections.abc import Sequence
 from itertools import accumulate

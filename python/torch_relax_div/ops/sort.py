@@ -1,4 +1,4 @@
-"""Sorting, order statistics and searching. NaN is the largest value, and equal values keep order."""
+"""Sorting, order statistics and searching. NaN is largest, and equal values keep their order."""
 
 from typing import Any
 

@@ -6,18 +6,35 @@ import torch
 import tvm
 from tvm.target import Target
 
-from . import cpu
+from ..runtime.library import NO_GPU
+from . import cpu, cuda
 from .cpu.machine import host_target
+
+_PASSES = {"llvm": cpu.passes, "cuda": cuda.passes}
 
 
 def resolve_target(target: Any) -> Target:
-    return host_target() if target is None else Target(target)
+    """None means this processor, and `"cuda"` the GPU that torch has selected."""
+    if target is None:
+        return host_target()
+    if isinstance(target, str) and target == "cuda":
+        return target_for_device(torch.device("cuda"))
+    target = Target(target)
+    return target if target.kind.name == "llvm" or target.host else target.with_host("llvm")
 
 
 def target_for_device(device: torch.device) -> Target:
     if device.type == "cpu":
         return host_target()
-    raise ValueError(f"there is no pipeline for tensors on {device}")
+    if device.type != "cuda":
+        raise ValueError(f"there is no pipeline for tensors on {device}")
+    if not torch.cuda.is_available():
+        raise RuntimeError(
+            f"{NO_GPU}. To build for another machine, name its architecture: "
+            'target={"kind": "cuda", "arch": "sm_90"}'
+        )
+    major, minor = torch.cuda.get_device_capability(device)
+    return Target({"kind": "cuda", "arch": f"sm_{major}{minor}"}, host="llvm")
 
 
 def get_pipeline(target: Any = None, *, lift_params: bool = False) -> tvm.transform.Pass:
@@ -27,9 +44,11 @@ def get_pipeline(target: Any = None, *, lift_params: bool = False) -> tvm.transf
     function `main_transform_params`. Call that once, and pass its results to `main`.
     """
     target = resolve_target(target)
-    if target.kind.name != "llvm":
-        raise ValueError(f"there is no pipeline for {target.kind.name!r} targets, only for llvm")
-    passes = cpu.passes(target, lift_params)
+    if target.kind.name not in _PASSES:
+        raise ValueError(
+            f"there is no pipeline for {target.kind.name} targets, only for llvm and cuda"
+        )
+    passes = _PASSES[target.kind.name](target, lift_params)
 
     @tvm.transform.module_pass(opt_level=0, name="torch_relax_div")
     def pipeline(module: tvm.IRModule, _context: Any) -> tvm.IRModule:

@@ -1,6 +1,5 @@
-"""Takes the large constants out of a module, so that a runtime can map them from a file."""
+"""Takes the constants out of a module, so that a runtime can map them from a file."""
 
-import math
 from typing import Any
 
 import tvm
@@ -8,8 +7,6 @@ from tvm import ir, relax
 
 from ..tir.function import rewrite
 from ..tir.scalar import index
-
-_SMALLEST_WEIGHT = 1024  # Elements.
 
 
 def detach_weights(module: tvm.IRModule) -> tuple[tvm.IRModule, list[Any]]:
@@ -22,7 +19,7 @@ def detach_weights(module: tvm.IRModule) -> tuple[tvm.IRModule, list[Any]]:
 
     def detach(constant: Any) -> Any:
         tensor = constant.value
-        if not isinstance(tensor, tvm.runtime.Tensor) or math.prod(tensor.shape) < _SMALLEST_WEIGHT:
+        if not isinstance(tensor, tvm.runtime.Tensor):
             return constant
         return variables.setdefault(tensor, relax.Var("weight", constant.ty))
 

@@ -146,7 +146,7 @@ def _read(archive: zipfile.ZipFile, path: str | os.PathLike[str], folder: str) -
 
 
 def load(path: str | os.PathLike[str]) -> CompiledModule:
-    """Opens a file that `CompiledModule.save` wrote. It holds native code: trust it as a program."""
+    """Opens what `CompiledModule.save` wrote. It holds native code: trust it as a program."""
     folder = tempfile.TemporaryDirectory(prefix="torch_relax_div")
     try:
         with zipfile.ZipFile(path) as archive:

@@ -1,19 +1,23 @@
 """Native code, loaded and ready to call from any thread."""
 
 import ctypes
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import tvm
+import tvm_ffi
 from tvm.runtime.vm import VirtualMachine
 
 from ..errors import failed_check
 from .processor import architecture, missing_features
 
 SHARE_THREADS = "torch_relax_div_share_threads"
+NO_GPU = "torch finds no GPU: install an NVIDIA driver and a CUDA build of torch"
 _ALIGNMENT = 64  # TVM's kernels assume it, and crash without it.
 
 
@@ -33,6 +37,25 @@ def _share_threads(module: Any) -> None:
     functions = (openmp.GOMP_parallel, openmp.omp_get_thread_num, openmp.omp_get_num_threads)
     addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
     module.get_function(SHARE_THREADS, query_imports=True)(*addresses)
+
+
+_gpu_lock = threading.Lock()
+_last_streams: dict[torch.device, torch.cuda.Stream] = {}
+
+
+@contextmanager
+def _on_current_stream(device: torch.device) -> Iterator[None]:
+    """TVM's pool reuses memory as soon as a call returns, so calls must not overlap on a GPU."""
+    stream = torch.cuda.current_stream(device)
+    with (
+        _gpu_lock,
+        torch.cuda.device(device),
+        tvm_ffi.use_raw_stream(tvm.cuda(device.index), stream.cuda_stream),
+    ):
+        if _last_streams.setdefault(device, stream) != stream:
+            stream.wait_stream(_last_streams[device])
+            _last_streams[device] = stream
+        yield
 
 
 def _passable(value: Any) -> Any:
@@ -60,11 +83,18 @@ class Native:
     def obstacle(self) -> str | None:
         """Why the code cannot run on this machine, if it cannot."""
         if self.architecture != architecture():
-            return f"the program was built for {self.architecture}, and this machine is {architecture()}"
+            return f"the program was built for {self.architecture}, not {architecture()}"
         if missing := missing_features(self.features):
             return (
-                f"the program was built for instructions that this processor lacks ({', '.join(missing)}); "
-                "compile it here, or for a target that this processor supports"
+                "the program was built for instructions that this processor lacks "
+                f"({', '.join(missing)}); compile it here, or for a target that it supports"
+            )
+        if self.device.type == "cuda" and not torch.cuda.is_available():
+            return NO_GPU
+        if self.device.type == "cuda" and not tvm.cuda().exist:
+            return (
+                "TVM cannot reach the GPU: install the CUDA 13 toolkit and `cuda-bindings`, "
+                "and put libcudart.so.13 on the library path"
             )
         return None
 
@@ -77,8 +107,10 @@ class Library:
         self.weights = tvm.runtime.convert(
             [tvm.runtime.from_dlpack(x.to(self.device)) for x in native.weights]
         )
-        # TVM's pool keeps a block for every size that it has seen, without bound.
-        self._allocator = "naive" if native.has_dynamic_sizes else "pooled"
+        # TVM's pool keeps a block for every size that it has seen. On a GPU, freeing would wait.
+        self._allocator = (
+            "naive" if native.has_dynamic_sizes and self.device.type == "cpu" else "pooled"
+        )
         if self.device.type == "cpu":
             _share_threads(self._module)
         self._idle = [self._new_main()]  # A virtual machine serves one call at a time.
@@ -97,20 +129,10 @@ class Library:
         except IndexError:
             main = self._new_main()
         try:
-            results = main(*map(_passable, arguments), self.weights)
+            with _on_current_stream(self.device) if self.device.type == "cuda" else nullcontext():
+                results = main(*map(_passable, arguments), self.weights)
         except RuntimeError as error:
             raise failed_check(error) or error from None
         finally:
             self._idle.append(main)
         return [torch.from_dlpack(x) if isinstance(x, tvm.runtime.Tensor) else x for x in results]
-
-
-def unaliased(results: list[Any], arguments: list[Any]) -> list[Any]:
-    """`main` may hand back an argument, or one tensor twice. Each result gets memory of its own."""
-    taken = {x.data_ptr() for x in arguments if isinstance(x, torch.Tensor)}
-    for position, result in enumerate(results):
-        if isinstance(result, torch.Tensor):
-            if result.data_ptr() in taken:
-                results[position] = result.detach().clone()
-            taken.add(result.data_ptr())
-    return results

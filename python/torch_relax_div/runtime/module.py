@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from .library import Library, Native, unaliased
+from .library import Library, Native
+from .memory import overlap, unaliased
 from .signature import Signature
 from .structure import Structure
 
@@ -20,32 +21,6 @@ from .structure import Structure
 class Outputs:
     rebuild: Callable[[Iterator[Any]], Any]
     describe: Callable[[], Structure]
-
-
-def _span(tensor: torch.Tensor) -> range:
-    """The addresses from a tensor's first byte to its last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return range(
-        tensor.data_ptr(),
-        tensor.data_ptr() + (last + 1) * tensor.element_size() * (tensor.numel() > 0),
-    )
-
-
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    first, second = _span(a), _span(b)
-    if max(first.start, second.start) >= min(first.stop, second.stop):
-        return False
-    # Interleaved views, such as two columns of a matrix, share a span but no element.
-    start = min(first.start, second.start)
-    marks = torch.zeros(max(first.stop, second.stop) - start, dtype=torch.bool, device="cpu")
-    marked, probed = (
-        marks.as_strided(
-            (*x.shape, x.itemsize), (*(s * x.itemsize for s in x.stride()), 1), x.data_ptr() - start
-        )
-        for x in (a, b)
-    )
-    marked.fill_(True)
-    return bool(probed.any())
 
 
 class CompiledModule:
@@ -72,7 +47,7 @@ class CompiledModule:
         self._library: Library | None = None
 
     def prepare(self) -> Library:
-        """Loads the code, if it is not loaded yet. A program for another machine can only be saved."""
+        """Loads the code, once. A program for another machine can only be saved."""
         if self._library is None:
             self._library = Library(self._native)
         return self._library
@@ -106,7 +81,8 @@ class CompiledModule:
         from .file import write
 
         with self._lock:
-            state = {name: tensor.to("cpu", copy=True) for name, tensor in self.state.items()}
+            current = self._initial_state if self._library is None else self.state
+            state = {name: tensor.to("cpu", copy=True) for name, tensor in current.items()}
         write(
             path,
             self._native,
@@ -149,11 +125,8 @@ class CompiledModule:
                     f"{names[position]} is written to, so it must not be an expanded view"
                 )
             for other, value in enumerate(arguments[: len(self._paths)]):
-                if (
-                    other != position
-                    and isinstance(value, torch.Tensor)
-                    and _overlap(target, value)
-                ):
+                if other != position and isinstance(value, torch.Tensor) and overlap(target, value):
                     raise ValueError(
-                        f"{names[position]} is written to, so it must not share memory with {names[other]}"
+                        f"{names[position]} is written to, so it must not share memory "
+                        f"with {names[other]}"
                     )

@@ -92,7 +92,8 @@ class Signature:
 
     def bind(self, args: tuple, kwargs: dict[str, Any], device: torch.device) -> list[Any]:
         """The tensors and ints that `main` takes, in its order."""
-        leaves, bound = self._leaves(args, kwargs), []
+        leaves = self._leaves(args, kwargs)
+        bound: list[Any] = []
         sizes: dict[str, tuple[int, str]] = {}
         for expected in self.inputs:
             path = expected.path
@@ -108,7 +109,8 @@ class Signature:
                 bound.append(value)
             elif not _same_value(_plain(value), expected.value):
                 raise ValueError(
-                    f"{path}: expected {expected.value!r}, the value that the program was compiled for, got {value!r}"
+                    f"{path}: expected {expected.value!r}, the value that the program was "
+                    f"compiled for, got {value!r}"
                 )
         for path, value in leaves.items():
             if path not in self.defaults or not _same_value(value, self.defaults[path]):

@@ -58,11 +58,19 @@ def prim_func(
     return s_tir.renew_defs(function), sizes
 
 
-def _whole(buffers: Iterable[Buffer]) -> list[Any]:
-    return [
-        tirx.BufferRegion(item, [ir.Range(index(0), size) for size in item.ty.shape])
-        for item in buffers
-    ]
+def with_root_body(root: s_tir.SBlock, body: Statement) -> Statement:
+    """A kernel's outermost block around another body."""
+    buffers = root.alloc_buffers, root.match_buffers
+    block = s_tir.SBlock(
+        [], root.reads, root.writes, root.name_hint, body, None, *buffers, root.annotations
+    )
+    return s_tir.SBlockRealize([], True, block)
+
+
+def _regions(buffers: Iterable[Buffer]) -> list[Any]:
+    """Names the buffers that a block touches. dlight accepts only regions of one element."""
+    first = ir.Range(index(0), index(1))
+    return [tirx.BufferRegion(item, [first] * len(item.ty.shape)) for item in buffers]
 
 
 class LaneCode(Code):
@@ -86,7 +94,8 @@ class LaneCode(Code):
         self._blocks.append([])
         yield [axis.var for axis in axes[: len(extents)]]
         self._phases += 1
-        reads, writes = _whole([*self._inputs, *self._outputs]), _whole(self._outputs)
+        # A lane may read what it has written, but TVM would not bind a block that said so.
+        reads, writes = _regions(self._inputs), _regions(self._outputs)
         block = s_tir.SBlock(axes, reads, writes, f"phase{self._phases}", self.finish())
         loops = [tirx.Var("i", "int64") for _ in domain]
         body = s_tir.SBlockRealize(loops, True, block)

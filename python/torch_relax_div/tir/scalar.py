@@ -1,7 +1,6 @@
 """Scalar TIR expressions that keep IEEE semantics through TVM's simplifier, on every target."""
 
 import math
-import struct
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from functools import reduce
@@ -45,7 +44,10 @@ def literal(value: bool | int | float, dtype: str) -> Scalar:
     if "float" not in dtype:
         return tirx.IntImm(dtype, int(value))
     if dtype == "float64" and math.isfinite(value) and not prints_exactly(value):
-        return tirx.reinterpret(dtype, index(struct.unpack("q", struct.pack("d", value))[0]))
+        fraction, exponent = math.frexp(value)
+        return libm(
+            "ldexp", tirx.FloatImm(dtype, fraction * 2**53), literal(exponent - 53, "int32")
+        )
     return tirx.FloatImm(dtype, float(value))
 
 
@@ -148,6 +150,11 @@ def to_bits(value: Scalar) -> Scalar:
 
 def _magnitude_mask(value: Scalar) -> Scalar:
     return literal(2 ** (value.ty.dtype.bits - 1) - 1, bits_kind(value))
+
+
+def signed_zero(sign: Scalar) -> Scalar:
+    """Not `copy_sign` of a literal, whose address TVM's CUDA source would take."""
+    return tirx.reinterpret(kind(sign), to_bits(sign) & ~_magnitude_mask(sign))
 
 
 def copy_sign(magnitude: Scalar, sign: Scalar) -> Scalar:

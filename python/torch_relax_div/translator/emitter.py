@@ -1,11 +1,13 @@
 """Emits tensors, views, casts and kernels, avoiding the cases that TVM gets wrong."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from tvm import relax, te, tirx
+from tvm import ir, relax, te, tirx
 
 from ..dtypes import HALVES, computation_dtype, tvm_name, wrap_scalar
 from ..errors import EagerRaises
@@ -28,6 +30,9 @@ from .values import (
     rank_of,
     shape_of,
 )
+
+_ENDS_INLINING = re.compile(r"call_tir|matmul|conv|norm|softmax|\.(sum|prod|max|min)$")
+_MOST_INLINED_LOADS = 128
 
 
 def _simplifier_mishandles(value: bool | int | float, dtype: torch.dtype) -> bool:
@@ -63,9 +68,19 @@ class Emitter:
         self.block_builder = relax.BlockBuilder()
         self.symbols = Symbols()
         self.checks = Checks(self, enabled=True)
+        self._inlined_loads: dict[Tensor, int] = {}  # In a tensor's expression, were it inlined.
 
     def emit(self, expression: Any) -> Tensor:
-        return self.block_builder.emit(expression)
+        result = self.block_builder.emit(expression)
+        if (
+            isinstance(expression, ir.Call)
+            and isinstance(expression.op, ir.Op)
+            and not _ENDS_INLINING.search(expression.op.name)
+        ):
+            self._inlined_loads[result] = sum(
+                self._inlined_loads.get(x, 1) for x in expression.args
+            )
+        return result
 
     # Kernels
 
@@ -91,9 +106,18 @@ class Emitter:
             for i, x in enumerate(tensors)
         ]
         function = te.create_prim_func([*inputs, describe(*inputs)], "int64")
-        # Inlining a `Let` twice would bind its variable twice.
-        attrs = OPAQUE if collect(function.body, tirx.Let) else {}
-        return self._call(name, tensors, list(function.params), function.body, attrs)[0]
+        loads = Counter(load.source for load in collect(function.body, ir.TensorLoad))
+        size = sum(
+            loads[p] * self._inlined_loads.get(x, 1) for p, x in zip(function.params, tensors)
+        )
+        # GPU schedules inline by copying expressions. That would bind a `Let` variable twice, and
+        # grows exponentially along a chain of kernels that read their operands more than once.
+        is_opaque = size > _MOST_INLINED_LOADS or bool(collect(function.body, tirx.Let))
+        (result,) = self._call(
+            name, tensors, list(function.params), function.body, OPAQUE if is_opaque else {}
+        )
+        self._inlined_loads[result] = 1 if is_opaque else size
+        return result
 
     def generate(
         self, name: str, shape: Sequence[Size], element: Callable[..., Scalar], *tensors: Tensor

@@ -23,7 +23,7 @@ class ExportedProgramTranslator(BaseTranslator):
         """Takes the options of `from_exported_program` that shape `main`."""
         with TRANSLATION_LOCK:
             program = capture(exported_program)
-        return self.translate_program(program, **convention)
+        return self.translate_program(program, tuple, **convention)
 
     def translate_program(
         self, program: Program, arrange: Callable[[list[Any]], Any] = tuple, **convention: bool

@@ -112,7 +112,8 @@ class FXTranslator(BaseTranslator):
         placeholders = model.graph.find_nodes(op="placeholder")
         if not sum(not node.args for node in placeholders) <= len(inputs) <= len(placeholders):
             raise ValueError(
-                f"input_info describes {len(inputs)} inputs, but the graph takes {len(placeholders)}"
+                f"input_info describes {len(inputs)} inputs, "
+                f"but the graph takes {len(placeholders)}"
             )
 
         def example(size: Size, hint: int) -> int:

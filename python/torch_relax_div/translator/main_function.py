@@ -102,7 +102,7 @@ def _require_twins_equal(t: BaseTranslator, values: dict[fx.Node, Any]) -> None:
                 t.widen(b),
             ),
             "ValueError",
-            f"{unused.name} and {used.name} must be equal, because export was given one tensor for both",
+            f"{unused.name} and {used.name} must be equal: export was given one tensor for both",
         )
 
 

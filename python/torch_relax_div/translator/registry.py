@@ -17,7 +17,7 @@ STORAGE_ARGUMENTS = frozenset({"device", "layout", "memory_format", "non_blockin
 
 def _overloads(operators: tuple[Any, ...]) -> list[Any]:
     """A packet such as `torch.ops.aten.add` stands for its overloads that write to nothing."""
-    overloads = []
+    overloads: list[Any] = []
     for operator in operators:
         if isinstance(operator, torch.library.CustomOpDef):
             overloads.append(operator._opoverload)

@@ -5,6 +5,7 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
+from ...tir.function import with_root_body
 from ...tir.scalar import product, static
 from .loops import is_worth_threads
 
@@ -36,19 +37,7 @@ def _threaded_function(function: tirx.PrimFunc) -> tirx.PrimFunc:
     if root.iter_vars:
         return function
     nests = root.body.seq if isinstance(root.body, tirx.SeqStmt) else [root.body]
-    body = tirx.stmt_seq(*map(_threaded, nests))
-    block = s_tir.SBlock(
-        [],
-        root.reads,
-        root.writes,
-        root.name_hint,
-        body,
-        None,
-        root.alloc_buffers,
-        root.match_buffers,
-        root.annotations,
-    )
-    return function.with_body(s_tir.SBlockRealize([], True, block))
+    return function.with_body(with_root_body(root, tirx.stmt_seq(*map(_threaded, nests))))
 
 
 @tvm.transform.module_pass(opt_level=0)

@@ -156,7 +156,7 @@ class Map(Node):
         self._follow_layout(axes[: len(self.shape)])
 
     def _follow_layout(self, axes: list[Scalar]) -> None:
-        """Takes the memory order of the first operand that has an unusual one and spans all axes."""
+        """Takes the memory order of the first operand that spans all axes in an unusual one."""
         numbers = {axis: n for n, axis in enumerate(axes) if isinstance(axis, ir.Var)}
         for access in self.accesses:
             found = [
@@ -201,6 +201,11 @@ class Reduce(Map):
         Node.__post_init__(self)
         self._analyse([*self.shape, *self.extents])
         self.is_view = False
+        # Whether it is 1 if any of some bools is true. Threads can then all just set it.
+        operand = self.accesses[0].operand if len(self.accesses) == 1 else self
+        is_of_bools = operand.name == "cast" and operand.accesses[0].operand.dtype == "bool"
+        is_any = self.combine is tirx.Max and self.dtype == "uint8" and self.cost == 1
+        self.is_flag = is_of_bools and is_any and not self.shape
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from tvm import ir, sym, tirx
 
 from ...tir.code import Buffer, Code, buffer, load
 from ...tir.function import prim_func
-from ...tir.scalar import Scalar, Size, index, like, scope, share, to_bits
+from ...tir.scalar import Scalar, Size, index, like, literal, scope, share, to_bits
 from .graph import Map, Node, Source, is_unit, reshaped
 from .llvm_kernel import imported
 from .machine import Machine
@@ -45,6 +45,7 @@ class Kernel:
         ] = {}  # Scratch, and the axes that it lacks.
         self.given: dict[Node, Scalar] = {}  # The accumulator of an anchor, in its epilogue.
         self.workspaces: list[Buffer] = []  # Scratch that is too large for the stack.
+        self.flags: list[Node] = []  # Outputs that start at 0, and that any thread may set.
         self._flat: dict[Node, Buffer] = {}
         self._known: list[dict[Any, Scalar]] = []
 
@@ -127,13 +128,14 @@ class Kernel:
         del self.given[anchor]
         return *self.locate(root, position), value
 
-    def finish(self, outputs: Sequence[Node]) -> tuple[tirx.PrimFunc, list[Node], list[Scalar]]:
+    def finish(self, outputs: list[Node]) -> tuple[tirx.PrimFunc, list[Node], list[Scalar]]:
         """The function, the nodes that it reads, and the sizes that it takes."""
-        for node in outputs:
-            self.memory(node)
-        inputs = [node for node in self.parameters if node not in outputs]
+        inputs = {node: data for node, data in self.parameters.items() if node not in outputs}
         tensors = {flat: self.parameters[node] for node, flat in self._flat.items()}
-        body = imported(self.code.finish(), tensors, self.workspaces)
-        buffers = ([self.parameters[node] for node in nodes] for nodes in (inputs, outputs))
-        function, sizes = prim_func(*buffers, body, {"tirx.is_scheduled": True})  # type: ignore[call-arg]
-        return function, inputs, sizes
+        whole = Code()
+        for flag in (self.parameters[node] for node in self.flags):
+            whole.store(flag, [0] * len(flag.ty.shape), literal(0, "uint8"))
+        whole.emit(imported(self.code.finish(), tensors, self.workspaces))
+        buffers = list(inputs.values()), [self.parameters[node] for node in outputs]
+        function, sizes = prim_func(*buffers, whole.finish(), {"tirx.is_scheduled": True})
+        return function, list(inputs), sizes

@@ -119,22 +119,21 @@ class Lifter:
         for stage in parsed:
             element = partial(stage.evaluate, operands=operands, sizes=sizes)
             described = name, actual(stage.output.ty.shape), str(stage.output.ty.dtype), element
-            if stage.combine is None:
-                node = Map(*described)
-            else:
-                node = Reduce(
-                    *described, False, actual(stage.extents), stage.combine, stage.initial
+            node = (
+                Map(*described)
+                if stage.combine is None
+                else self._in_two_passes(
+                    Reduce(*described, False, actual(stage.extents), stage.combine, stage.initial)
                 )
-            operands[stage.output] = self.add(
-                self._in_two_passes(node) if isinstance(node, Reduce) else node
             )
-            node = operands[stage.output]
+            operands[stage.output] = self.add(node)
         return node
 
     def _in_two_passes(self, node: Reduce) -> Reduce:
         """A long reduction to one element, as partial results that threads can share."""
         if (
             node.numel != 1
+            or node.is_flag
             or node.slides
             or typical(product(node.extents)) < _SHORTEST_SHARED_REDUCTION
         ):

@@ -1,14 +1,14 @@
 """Threaded vector loops for maps and reductions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tvm import ir, tirx
 
 from ...tir.code import load
 from ...tir.function import collect, substitute
-from ...tir.scalar import Scalar, Size, ceil_div, index, minimum, product
-from .graph import Map, Node, Reduce, same_size, typical
+from ...tir.scalar import Scalar, Size, ceil_div, index, like, minimum, product
+from .graph import Map, Node, Reduce, reshaped, same_size, typical
 from .kernel import Kernel, to_storage
 from .machine import PARALLEL_WORK
 from .nest import Loop, Vector, cover, merge_loops, outer_loops, split_loops, stride, vector_width
@@ -71,28 +71,63 @@ def _spatial_loops(
         cover(kernel.code, length, lanes, at_vector)
 
 
-def write_map(kernel: Kernel, node: Map, fixed: dict[int, Scalar], parallel: bool) -> None:
+def _write_elementwise(
+    kernel: Kernel,
+    extents: list[Size],
+    build: Callable[[list[Scalar]], list[Scalar]],
+    parallel: bool,
+) -> None:
+    """`build` gives pairs of an element to store to and a value. A flag is only ever set."""
+    groups, built = split_loops(kernel, extents, build)
+    loops, built = merge_loops(kernel, [loop for group in groups for loop in group], built)
+    cost = 1 + len(collect(built, (ir.TensorLoad, tirx.Let))) + 4 * len(collect(built, ir.Call))
+    flags = [kernel.memory(flag) for flag in kernel.flags]
+
+    def body(vector: Vector, values: Callable[[Scalar], dict[Scalar, Scalar]]) -> None:
+        with vector.lanes() as lane:
+            pairs = list(substitute(built, values(lane)))
+            for target, value in zip(pairs[::2], pairs[1::2]):
+                if any(map(target.source.same_as, flags)):
+                    with kernel.code.when(value > 0):
+                        kernel.code.store(target.source, [0], like(value, 1))
+                else:
+                    kernel.code.store(target.source, list(target.indices), value)
+
+    parallel = parallel and is_worth_threads(product(extents) * cost // 2)
+    _spatial_loops(kernel, loops, parallel, body, kernel.machine.lanes())
+
+
+def _flag_term(kernel: Kernel, flag: Reduce, step: list[Scalar]) -> list[Scalar]:
+    return [load(kernel.memory(flag), [0]), kernel.value(lambda: flag.element(kernel, step))]
+
+
+def write_flag(kernel: Kernel, flag: Reduce) -> None:
+    kernel.flags = [flag]
+    _write_elementwise(kernel, flag.extents, lambda step: _flag_term(kernel, flag, step), True)
+
+
+def write_map(
+    kernel: Kernel,
+    node: Map,
+    fixed: dict[int, Scalar],
+    parallel: bool,
+    flags: Sequence[Reduce] = (),
+) -> None:
     extents, position = _positions(node, fixed)
+    kernel.flags = list(flags)
 
     def build(indices: list[Scalar]) -> list[Scalar]:
         at = position(indices)
         storage, offset = kernel.locate(node, at)
-        return [
+        pairs = [
             load(storage, [offset]),
             kernel.value(lambda: to_storage(node.element(kernel, at), node.dtype)),
         ]
+        for flag in flags:
+            pairs += _flag_term(kernel, flag, reshaped(at, node.shape, flag.extents))
+        return pairs
 
-    groups, built = split_loops(kernel, extents, build)
-    loops, built = merge_loops(kernel, [loop for group in groups for loop in group], built)
-    cost = 1 + len(collect(built, (ir.TensorLoad, tirx.Let))) + 4 * len(collect(built, ir.Call))
-
-    def body(vector: Vector, values: Callable[[Scalar], dict[Scalar, Scalar]]) -> None:
-        with vector.lanes() as lane:
-            target, value = substitute(built, values(lane))
-            kernel.code.store(target.source, list(target.indices), value)
-
-    parallel = parallel and is_worth_threads(product(extents) * cost // 2)
-    _spatial_loops(kernel, loops, parallel, body, kernel.machine.lanes())
+    _write_elementwise(kernel, extents, build, parallel)
 
 
 @dataclass

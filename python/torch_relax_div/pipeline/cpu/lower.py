@@ -8,6 +8,7 @@ import tvm
 from tvm import relax, tirx
 
 from ...tir.scalar import Scalar
+from .flags import attach_flags
 from .graph import Node, Source
 from .kernel import Kernel
 from .lift import Lifter
@@ -22,18 +23,19 @@ class _Call:
     function: tirx.PrimFunc
     inputs: list[Node]
     sizes: list[Scalar]
-    result_type: relax.TensorType
+    outputs: dict[Node, relax.TensorType]
 
 
 def _write_kernel(group: Group, plan: Plan, machine: Machine) -> _Call:
     kernel = Kernel(plan, machine)
     write_group(kernel, group)
     root = group.root
-    function, inputs, sizes = kernel.finish([root])
-    result = kernel.parameters[root].ty
+    function, inputs, sizes = kernel.finish([root, *group.flags])
+    buffers = {node: kernel.parameters[node].ty for node in (root, *group.flags)}
+    outputs = {node: relax.TensorType(list(ty.shape), ty.dtype) for node, ty in buffers.items()}
     parts = [plan.anchors.get(root, root), *reversed(group.row_axes)]
     name = "_".join(list(dict.fromkeys(node.name for node in parts))[:3])
-    return _Call(name, function, inputs, sizes, relax.TensorType(list(result.shape), result.dtype))
+    return _Call(name, function, inputs, sizes, outputs)
 
 
 def _fold(calls: dict[Node, _Call], wanted: set[Node]) -> dict[Node, Any]:
@@ -53,8 +55,8 @@ def _fold(calls: dict[Node, _Call], wanted: set[Node]) -> dict[Node, Any]:
     readers = Counter(operand for call in calls.values() for operand in call.inputs)
     tensors: dict[Node, Any] = {}
     for node, call in calls.items():
-        shape = [int(size) for size in call.result_type.shape.values]
-        tensors[node] = tvm.runtime.empty(shape, str(call.result_type.dtype))
+        shape = [int(size) for size in call.outputs[node].shape.values]
+        tensors[node] = tvm.runtime.empty(shape, str(call.outputs[node].dtype))
         arguments = [
             x.expression.value if isinstance(x, Source) else tensors[x] for x in call.inputs
         ]
@@ -110,17 +112,26 @@ class _Lowering:
 
     def _dataflow(self, block: Any) -> Any:
         graph = Lifter(self._module, self._machine, self._parsed)
-        steps, needed = [], set()  # For each binding, the nodes that it added.
+        steps = []  # For each binding, the nodes that it added.
+        first_uses: dict[Any, int] = {}  # Of variables, by what stays outside the graph.
         for binding in block.bindings:
             start = len(graph.nodes)
             if graph.lift(binding) is None:
-                needed.update(relax.analysis.used_vars(binding.value))
-            elif not isinstance(binding.var, relax.DataflowVar):
-                needed.add(binding.var)
+                for variable in relax.analysis.used_vars(binding.value):
+                    first_uses.setdefault(variable, start)
             steps.append((binding, graph.nodes[start:]))
+        exports = {
+            variable: node
+            for variable, node in graph.values.items()
+            if variable in first_uses or not isinstance(variable, relax.DataflowVar)
+        }
 
-        plan = Plan(graph.nodes, (graph.values[var] for var in needed if var in graph.values))
+        plan = Plan(graph.nodes, exports.values())
         groups = group_rows(graph.nodes, plan, self._machine)
+        uses = {
+            exports[x]: position for x, position in reversed(first_uses.items()) if x in exports
+        }
+        attach_flags(graph.nodes, plan, groups, uses)
         calls = {
             node: _write_kernel(groups[node], plan, self._machine)
             for node in graph.nodes
@@ -129,23 +140,31 @@ class _Lowering:
         folded = {node: calls.pop(node) for node in list(calls) if node.is_constant}
         values = _fold(folded, {operand for call in calls.values() for operand in call.inputs})
 
-        bindings = []
+        bindings: list[Any] = []
+        waiting = []  # Exported variables. A flag's node has no value until its host has run.
         for binding, nodes in steps:
             for node in nodes:
                 if isinstance(node, Source):
                     values[node] = node.expression
                 elif node in calls:
-                    call = calls[node]
-                    callee = self.builder.add_func(call.function, call.name)
-                    arguments = [*(values[operand] for operand in call.inputs), *call.sizes]
-                    values[node] = relax.DataflowVar(call.name, call.result_type)
-                    bindings.append(
-                        relax.VarBinding(
-                            values[node], relax.call_tir(callee, arguments, call.result_type)
-                        )
-                    )
-            if binding.var not in graph.values:
+                    bindings += self._call(calls[node], values)
+            if binding.var in exports:
+                waiting.append(binding.var)
+            elif binding.var not in graph.values:
                 bindings.append(binding)
-            elif binding.var in needed:
-                bindings.append(relax.VarBinding(binding.var, values[graph.values[binding.var]]))
+            bindings += [
+                relax.VarBinding(x, values[exports[x]]) for x in waiting if exports[x] in values
+            ]
+            waiting = [x for x in waiting if exports[x] not in values]
         return relax.DataflowBlock(bindings)
+
+    def _call(self, call: _Call, values: dict[Node, Any]) -> list[Any]:
+        """The bindings that run a kernel. Its outputs are added to `values`."""
+        callee, types = self.builder.add_func(call.function, call.name), list(call.outputs.values())
+        result = relax.call_tir(callee, [*(values[x] for x in call.inputs), *call.sizes], types)
+        values.update({node: relax.DataflowVar(call.name, ty) for node, ty in call.outputs.items()})
+        if len(types) == 1:
+            return [relax.VarBinding(values[node], result) for node in call.outputs]
+        whole = relax.DataflowVar(call.name, relax.TupleType(types))
+        parts = [relax.VarBinding(values[node], whole[i]) for i, node in enumerate(call.outputs)]
+        return [relax.VarBinding(whole, result), *parts]

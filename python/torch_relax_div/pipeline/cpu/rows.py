@@ -8,9 +8,9 @@ from tvm import tirx
 from ...tir.code import buffer
 from ...tir.scalar import Scalar, maximum, product
 from .gemm import write_contraction
-from .graph import Contraction, Map, Node, Reduce, same_size
+from .graph import Contraction, Map, Node, Reduce, Source, same_size
 from .kernel import Kernel, storage_dtype
-from .loops import analyse_reduction, is_worth_threads, write_map, write_reduction
+from .loops import analyse_reduction, is_worth_threads, write_flag, write_map, write_reduction
 from .machine import Machine
 from .nest import outer_loops
 from .plan import Plan, is_anchor
@@ -22,11 +22,12 @@ _FEWEST_ROWS = 8  # With fewer, the threads would not share the work evenly.
 
 @dataclass
 class Group:
-    """The stored nodes of one kernel. Only `root` outlives it."""
+    """The stored nodes of one kernel. Only `root` and `flags` outlive it."""
 
     root: Node
     # For each node, root first, its axes that run with the root's outermost ones.
     row_axes: dict[Node, list[int]] = field(default_factory=dict)
+    flags: list[Reduce] = field(default_factory=list)  # Computed along with the root.
 
     @property
     def depth(self) -> int:
@@ -59,7 +60,7 @@ def _shared_axes(group: Group, node: Node, reads: list[_Read]) -> list[int]:
     return shared
 
 
-def _join(group: Group, node: Map, reads: list[_Read], kernel: Kernel) -> bool:
+def _join(group: Group, node: Node, reads: list[_Read], kernel: Kernel) -> bool:
     shared = _shared_axes(group, node, reads)
     runs_along_steps = (
         isinstance(node, Reduce) and analyse_reduction(kernel, node, node, {}).is_along_steps
@@ -100,7 +101,8 @@ def group_rows(nodes: list[Node], plan: Plan, machine: Machine) -> dict[Node, Gr
         if node not in plan.stored:
             continue
         kernel = Kernel(plan, machine)
-        has_rows = isinstance(node, Map) and not is_anchor(node) and node not in plan.anchors
+        is_whole = is_anchor(node) or node in plan.anchors or getattr(node, "is_flag", False)
+        has_rows = isinstance(node, Map) and not is_whole
         owners = {id(membership[read.reader]): membership[read.reader] for read in reads[node]}
         group = next(iter(owners.values()), None)
         can_join = has_rows and node not in pinned and len(owners) == 1
@@ -109,7 +111,7 @@ def group_rows(nodes: list[Node], plan: Plan, machine: Machine) -> dict[Node, Gr
             and group
             and group.root.is_constant == node.is_constant
             and _join(group, node, reads[node], kernel)
-        ):  # type: ignore[arg-type]
+        ):
             membership[node] = group
         else:
             membership[node] = groups[node] = Group(node, {node: node.long_axes})
@@ -121,18 +123,18 @@ def group_rows(nodes: list[Node], plan: Plan, machine: Machine) -> dict[Node, Gr
             for operand, position in kernel.reads:
                 reads[operand].append(_Read(node, axes, position))
         else:
-            pinned |= _stored_operands(node, plan)
+            pinned |= memory_operands(node, plan)
     return groups
 
 
-def _stored_operands(root: Node, plan: Plan) -> set[Node]:
+def memory_operands(root: Node, plan: Plan) -> set[Node]:
     seen, pending = {root}, [root]
     while pending:
         for access in pending.pop().accesses:
             if access.operand not in seen:
                 seen.add(access.operand)
                 pending += [] if access.operand in plan.stored else [access.operand]
-    return seen - {root}
+    return {node for node in seen - {root} if node in plan.stored or isinstance(node, Source)}
 
 
 def _write_node(kernel: Kernel, node: Node, fixed: dict[int, Scalar], parallel: bool) -> None:
@@ -148,6 +150,13 @@ def _write_node(kernel: Kernel, node: Node, fixed: dict[int, Scalar], parallel: 
 
 def write_group(kernel: Kernel, group: Group) -> None:
     root, *members = group.row_axes
+    if isinstance(root, Reduce) and root.is_flag and not members:
+        write_flag(kernel, root)
+        return
+    if group.flags:
+        assert isinstance(root, Map)
+        write_map(kernel, root, {}, True, group.flags)
+        return
     if not members:
         _write_node(kernel, root, {}, parallel=True)
         return

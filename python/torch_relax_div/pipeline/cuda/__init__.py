@@ -1,0 +1,40 @@
+"""The CUDA pipeline: TVM's fusion and dlight's schedules, then arithmetic that no flag changes."""
+
+import inspect
+from typing import Any
+
+from tvm import relax
+from tvm.relax.backend.cuda import pipeline as cuda
+from tvm.s_tir import dlight
+from tvm.target import Target
+
+from .ieee import ExactFloat32
+from .rules import Pointwise, SkipEmptyLaunches, Tolerant
+
+
+def passes(target: Target, lift_params: bool) -> list[Any]:
+    # TVM calls `inspect.stack` for each tensor-core intrinsic that it defines. Without this entry,
+    # every call searches all loaded modules for importlib's frames, which takes minutes.
+    inspect.modulesbyfile.setdefault("<frozen importlib._bootstrap>", "importlib._bootstrap")
+    inspect.modulesbyfile.setdefault(
+        "<frozen importlib._bootstrap_external>", "importlib._bootstrap_external"
+    )
+    gpu = dlight.gpu
+    rules = (gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction())
+    return [
+        *cuda.library_dispatch_passes(target),
+        *([relax.transform.LiftTransformParams()] if lift_params else []),
+        relax.transform.LegalizeOps(),
+        relax.transform.AnnotateTIROpPattern(),
+        relax.transform.FoldConstant(),
+        relax.transform.FuseOps(),
+        relax.transform.FuseTIR(),
+        # This has to see the reshapes before their schedules hide them.
+        relax.transform.RewriteDataflowReshape(),
+        relax.transform.DeadCodeElimination(),
+        dlight.ApplyDefaultSchedule(*map(Tolerant, (Pointwise(), *rules)), gpu.Fallback()),
+        ExactFloat32(),
+        SkipEmptyLaunches(),
+        *cuda.dataflow_lower_passes(target),
+        *cuda.finalize_passes(target),
+    ]

@@ -1,0 +1,84 @@
+"""The programs that are checked on a device, many to a module so that they build quickly."""
+
+import sys
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import Dim
+
+import benchmark_cases
+import dtype_sweep
+from torch_relax_div.dtypes import FLOATS, INTEGERS, tvm_name
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "python"))
+import zoo
+from edge_values import all_pairs, edges, family, survivable
+from harness import Function
+from zoo_support import register_grouped_mm
+
+register_grouped_mm()
+
+
+@dataclass(frozen=True)
+class Case:
+    module: torch.nn.Module
+    calls: list[tuple]  # The first is the example. Where eager raises, the device must too.
+    dynamic_shapes: Any = None
+    is_exact: bool = False
+    is_timed: bool = False
+
+    def export(self):
+        return torch.export.export(self.module, self.calls[0], dynamic_shapes=self.dynamic_shapes)
+
+
+def sweep(dtype, powers):
+    """The valid programs of the dtype sweep. Powers stand apart, because they are not bit-exact."""
+    x, programs = dtype_sweep.example(dtype), []
+    for operator in (name for name in dtype_sweep.OPERATORS if (name == "x**s") == powers):
+        for program in (dtype_sweep.Program(operator, scalar) for scalar in dtype_sweep.SCALARS):
+            try:
+                program(x)
+            except RuntimeError:
+                continue
+            programs.append(program.forward)
+    return Case(
+        Function(lambda x: [program(x) for program in programs]), [(x,)], is_exact=not powers
+    )
+
+
+def edge_values(dtype):
+    a, b = survivable(*all_pairs(edges(dtype), edges(dtype)))
+    return Case(
+        Function(family), [(a, b), (a[:0], b[:0])], (({0: Dim("n")}, {0: Dim("n")}),), is_exact=True
+    )
+
+
+def guards():
+    table, a, b = torch.randn(4), torch.tensor([6, -2]), torch.tensor([2, 1])
+    calls = [(table, a, b), (table, a, b * 0), (table, a * 9, b), (table, a, b)]
+    return Case(Function(lambda table, a, b: table[a // b]), calls, is_exact=True)
+
+
+def model(name):
+    case = zoo.MODELS[name]()
+    return Case(case.module, list(filter(None, (case.args, case.other_args))), case.dynamic_shapes)
+
+
+def timed(name):
+    case = benchmark_cases.make_case(name)
+    return Case(case.module, [case.args], case.dynamic_shapes, case.is_exact, is_timed=True)
+
+
+SWEEP = {
+    f"sweep {tvm_name(dtype)}{' powers' * powers}": partial(sweep, dtype, powers)
+    for dtype in dtype_sweep.DTYPES
+    for powers in (False, True)
+}
+EDGES = {f"edges {tvm_name(dtype)}": partial(edge_values, dtype) for dtype in (*INTEGERS, *FLOATS)}
+ZOO = {f"zoo {name}": partial(model, name) for name in zoo.MODELS}
+TIMED = {f"time {name}": partial(timed, name) for name in benchmark_cases.SUITES["division"]}
+PRETRAINED = {f"time {name}": partial(timed, name) for name in benchmark_cases.SUITES["models"]}
+CASES = SWEEP | EDGES | {"guards": guards} | ZOO | TIMED

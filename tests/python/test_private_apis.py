@@ -1,0 +1,70 @@
+"""Pins what we rely on in torch and TVM that neither promises.
+
+The other private APIs are each on the only path of a test elsewhere: the saved guards in
+`test_dynamic_shapes`, AOTAutograd in `test_backend`, OpenMP in `test_compiled_module`, and
+`cuda_func_call` in `test_cuda`.
+"""
+
+import pytest
+import torch
+import tvm
+from torch._decomp import decomposition_table
+from tvm import relax
+
+from torch_relax_div.translator.checks import branch
+
+aten = torch.ops.aten
+
+
+def builtin(name):
+    return tvm.get_global_func(f"vm.builtin.{name}")
+
+
+def integers(*values):
+    return tvm.runtime.from_dlpack(torch.tensor(values))
+
+
+def test_the_builtins_that_raise():
+    assert [builtin("read_if_cond")(integers(n)) for n in (0, 2)] == [False, True]
+    builtin("match_prim_value")(False, integers(0), 0, 0, "unused")
+    with pytest.raises(RuntimeError, match="our words"):
+        builtin("match_prim_value")(True, integers(0), 0, 0, "our words")
+    with pytest.raises(RuntimeError, match="our words"):
+        builtin("match_shape")(tvm.runtime.ShapeTuple([1]), integers(0), 1, 0, 0, "our words")
+
+
+def test_the_builtins_that_read():
+    assert tuple(builtin("tensor_to_shape")(integers(-(2**63), 3))) == (-(2**63), 3)
+    assert builtin("tuple_getitem")([4, 5], 1) == 5
+
+
+def test_a_block_can_be_opened_inside_a_function():
+    x, builder = relax.Var("x", relax.TensorType([2], "float32")), relax.BlockBuilder()
+    with builder.function("main", [x]):
+        inner = branch(builder, lambda: builder.emit(relax.op.abs(x)))
+        builder.emit_func_output(x)
+    assert len(inner.blocks[0].bindings) == 1
+    assert not builder.get()["main"].body.blocks
+
+
+def test_the_vm_takes_and_returns_torch_tensors():
+    x, builder = relax.Var("x", relax.TensorType([2], "float32")), relax.BlockBuilder()
+    with builder.function("main", [x]):
+        builder.emit_func_output([x])
+    argument = torch.ones(2)
+    (result,) = relax.VirtualMachine(relax.build(builder.get(), "llvm"), tvm.cpu())["main"](
+        argument
+    )
+    assert isinstance(result, torch.Tensor)
+    assert result.data_ptr() == argument.data_ptr()
+
+
+def test_schemas_and_decompositions():
+    assert [(x.name, x.default_value) for x in aten.add.Tensor._schema.arguments][-1] == (
+        "alpha",
+        1,
+    )
+    assert aten.add_.Tensor._schema.is_mutable
+    assert aten.einsum.default._can_decompose()
+    assert not aten.mm.default._can_decompose()
+    assert aten.mish.default in decomposition_table
