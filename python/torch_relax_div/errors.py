@@ -14,8 +14,8 @@ class Unsupported(Exception):
     """Raised by a converter to decline a node. The node is then decomposed, or reported."""
 
 
-class EagerRaises(Unsupported):
-    """The node exports, but eager PyTorch refuses to run it. No decomposition is tried."""
+class Refused(Unsupported):
+    """Declines a node for good, as when eager would not run it. No decomposition is tried."""
 
 
 @dataclass(frozen=True)

@@ -83,9 +83,10 @@ def test_empty_tensors_launch_nothing(pipeline):
     )
 
 
-def test_float16_products_use_tensor_cores():
-    mod = translate(torch.matmul, torch.ones(2, 256, 256).half())
-    assert "mma_sync" in cuda_source(mod, "ours", "sm_80")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8], ids=str)
+def test_narrow_products_avoid_the_schedule_that_crashes(dtype):
+    mod = translate(torch.matmul, torch.ones(2, 256, 256, dtype=dtype))
+    assert "mma_sync" not in cuda_source(mod, "plain", "sm_80")
 
 
 def test_the_checks_read_one_flag_from_the_device():

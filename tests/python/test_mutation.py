@@ -83,9 +83,7 @@ def test_a_written_buffer_must_not_alias_another():
             self.whole.add_(1)
             return self.half_ + x
 
-    with pytest.raises(
-        trd.TranslationError, match="whole is written to, and shares memory with half_"
-    ):
+    with pytest.raises(trd.TranslationError, match="writes to a tensor that shares memory"):
         trd.compile(Aliased(), (torch.ones(2),))
 
 

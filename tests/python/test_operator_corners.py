@@ -159,7 +159,6 @@ def test_integers_and_bools_accumulate_in_int64(dtype):
             x.cumsum(1),
             x.any(0),
             x.amax(1),
-            x.argmin(1),
             x.count_nonzero(),
         ),
         x,

@@ -18,7 +18,6 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 from ..errors import TranslationError
-from ..runtime.memory import overlap
 from .guards import saved_guards
 from .probe import recorded, with_eager_dtypes
 
@@ -163,14 +162,18 @@ def _fake_mode(graph_module: fx.GraphModule) -> FakeTensorMode:
     return detect_fake_mode(values) or FakeTensorMode(shape_env=ShapeEnv())
 
 
-def _refuse_shared_state(state: list[Weight], weights: list[Weight]) -> None:
-    """Export traces weights as separate tensors, so a write to one would not show in another."""
-    for written in state:
-        for other in weights:
-            if other is not written and other.node.users and overlap(written.tensor, other.tensor):
-                raise TranslationError(
-                    f"{written.name} is written to, and shares memory with {other.name}"
-                )
+def _functionalised(exported: ExportedProgram) -> ExportedProgram:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch warns itself.
+        try:
+            return exported.run_decompositions(_hidden_writes(exported.graph_module))
+        except AssertionError as error:
+            if "expected compiled_fn" not in str(error):
+                raise
+            raise TranslationError(
+                "the program writes to a tensor that shares memory with another input or weight; "
+                "if that is a buffer that another object also holds, export with strict=True"
+            ) from error
 
 
 def capture(exported: ExportedProgram) -> Program:
@@ -183,9 +186,8 @@ def capture(exported: ExportedProgram) -> Program:
     examples = leaves(exported.example_inputs or ())
     guards = saved_guards(exported, _fake_mode(exported.graph_module).shape_env)
     if not _is_functional(exported.graph_module):
-        with default_dtype(dtype), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch warns itself.
-            exported = exported.run_decompositions(_hidden_writes(exported.graph_module))
+        with default_dtype(dtype):
+            exported = _functionalised(exported)
 
     with default_dtype(dtype):
         graph_module = with_eager_dtypes(exported.graph_module, _fake_mode(exported.graph_module))
@@ -212,7 +214,6 @@ def capture(exported: ExportedProgram) -> Program:
         else:
             user_outputs.append(position)
     state = [weight for weight in weights if weight.node in written]
-    _refuse_shared_state(state, weights)
     order = [*user_inputs, *(weight.node for weight in state)]
     return Program(
         graph_module=graph_module,

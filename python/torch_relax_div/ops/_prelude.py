@@ -3,7 +3,7 @@
 import torch
 from tvm import relax
 
-from ..errors import EagerRaises, Unsupported
+from ..errors import Refused, Unsupported
 from ..tir.scalar import Scalar, Size
 from ..translator.base import BaseTranslator as Translator
 from ..translator.registry import converter, decomposition
@@ -23,9 +23,9 @@ from ..translator.values import (
 aten, prims, R = torch.ops.aten, torch.ops.prims, relax.op
 
 __all__ = [
-    "EagerRaises",
     "Operand",
     "R",
+    "Refused",
     "Scalar",
     "Size",
     "Tensor",

@@ -9,8 +9,8 @@ from tvm import tirx
 
 from ..translator import arithmetic
 from ._prelude import (
-    EagerRaises,
     Operand,
+    Refused,
     Size,
     Tensor,
     Translator,
@@ -50,7 +50,7 @@ def attention(
     grouped: bool,
 ) -> Tensor:
     if dropout != 0:
-        raise EagerRaises("attention with dropout is random; call .eval() on the model first")
+        raise Refused("attention with dropout is random; call .eval() on the model first")
     require_one_dtype(query, key, value)
     if is_empty(shape_of(value)):
         return t.full(t.result_shape(), 0, dtype_of(query))

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from ..dtypes import computation_dtype, tvm_name
+from ..dtypes import computation_dtype
 from ..tir.scalar import replaced
 from ..translator import arithmetic
 from ._prelude import (
-    EagerRaises,
     Operand,
     R,
+    Refused,
     Tensor,
     Translator,
     aten,
@@ -28,9 +28,9 @@ def require_one_dtype(*tensors: Tensor | None) -> None:
     """Export lets mixed dtypes through."""
     dtypes = list(dict.fromkeys(dtype_of(x) for x in tensors if x is not None))
     if len(dtypes) > 1:
-        raise EagerRaises(f"eager PyTorch raises: the operands are {dtypes[0]} and {dtypes[1]}")
+        raise Refused(f"eager PyTorch raises: the operands are {dtypes[0]} and {dtypes[1]}")
     if dtypes[0] is torch.bool:
-        raise EagerRaises("eager PyTorch raises: not implemented for 'Bool'")
+        raise Refused("eager PyTorch raises: not implemented for 'Bool'")
 
 
 def product(t: Translator, a: Tensor, b: Tensor) -> Tensor:
@@ -45,7 +45,8 @@ def product(t: Translator, a: Tensor, b: Tensor) -> Tensor:
         wide = torch.float64
     elif not dtype.is_floating_point:
         wide = torch.promote_types(dtype, torch.int32)
-    result = t.emit(R.matmul(a, b, out_dtype=None if wide is dtype else tvm_name(wide)))
+    # Not `out_dtype`: on float16 operands, TVM's default CUDA schedule crashes the build.
+    result = t.emit(R.matmul(t.cast(a, wide), t.cast(b, wide)))
     result = t.or_if_empty(result, [depth], 0)
     return t.cast(
         result if dtype.is_floating_point else t.wrapped(result), computation_dtype(dtype)

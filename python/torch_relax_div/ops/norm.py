@@ -11,8 +11,8 @@ from ..tir.scalar import index, like, product, replaced, select
 from ..translator import arithmetic
 from ..translator.emitter import compute
 from ._prelude import (
-    EagerRaises,
     R,
+    Refused,
     Scalar,
     Size,
     Tensor,
@@ -241,7 +241,7 @@ def _convert_softmax(
 ) -> Tensor:
     dtype = t.result_dtype()
     if not dtype.is_floating_point:
-        raise EagerRaises(f"eager PyTorch raises: softmax is not implemented for {dtype}")
+        raise Refused(f"eager PyTorch raises: softmax is not implemented for {dtype}")
     result = softmax(t, t.at_least_1d(t.widen(t.cast(x, dtype))), axis_of(x, dim), **options)
     return t.reshape(t.cast(result, dtype), shape_of(x))
 

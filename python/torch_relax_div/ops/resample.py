@@ -1,6 +1,5 @@
-"""Interpolation and grid sampling, where torch has no decomposition."""
+"""Interpolation, where torch has no decomposition, or one that picks other pixels than eager."""
 
-import itertools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +8,10 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..capture.decompose import torch_decomposition
 from ._prelude import aten, decomposition
+
+_FIXED_POINT = "eager resizes integer images in fixed-point arithmetic"
 
 
 def _triangle(distance: torch.Tensor) -> torch.Tensor:
@@ -38,7 +40,7 @@ def _antialiased(
 ) -> torch.Tensor:
     """Filters each axis in turn with a kernel that is stretched by the factor of shrinking."""
     if not x.is_floating_point():
-        raise NotImplementedError("eager resizes integer images in fixed-point arithmetic")
+        raise NotImplementedError(_FIXED_POINT)
     result = x.to(torch.promote_types(x.dtype, torch.float32))
     for axis, outputs, given in ((-1, size[1], scales_w), (-2, size[0], scales_h)):
         inputs = x.shape[axis]
@@ -69,41 +71,108 @@ decomposition(aten._upsample_bilinear2d_aa.default)(partial(_antialiased, 1, _tr
 decomposition(aten._upsample_bicubic2d_aa.default)(partial(_antialiased, 2, _cubic))
 decomposition(aten._upsample_lanczos2d_aa.default)(partial(_antialiased, 3, _lanczos))
 
-_NEAREST, _ZEROS, _REFLECTION = 1, 0, 2
 
-
-def _source_position(
-    grid: torch.Tensor, size: int, padding: int, align_corners: bool
+def _ratio(
+    x: torch.Tensor, inputs: Any, outputs: Any, scale: float | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    position = (grid + 1) / 2 * (size - 1) if align_corners else ((grid + 1) * size - 1) / 2
-    if padding == _REFLECTION:
-        low, span = (0.0, torch.sym_max(size - 1, 1)) if align_corners else (-0.5, size)
-        folded = (position - low).abs() % (2 * span)
-        position = torch.minimum(folded, 2 * span - folded) + low
-    return position if padding == _ZEROS else position.clamp(0, size - 1)
+    return (
+        x.new_full((), 1 / scale, dtype=dtype)
+        if scale
+        else x.new_full((), inputs, dtype=dtype) / outputs
+    )
 
 
-@decomposition(aten.grid_sampler_3d.default)
-def grid_sampler_3d(
-    x: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, align_corners: bool
+def _takes_vector_kernel(x: torch.Tensor, size: list[Any]) -> Any:
+    """Eager has two kernels for `nearest`, which round differently."""
+    is_channels_last = x.ndim > 3 and x.movedim(1, -1).is_contiguous() and x.shape[1] > 3
+    return is_channels_last or (x.ndim == 4 and sum(size) <= 128)
+
+
+def _nearest(
+    x: torch.Tensor, size: list[Any], scales: list[float | None], *, exact: bool
 ) -> torch.Tensor:
-    wide = torch.promote_types(x.dtype, torch.float32)
-    choices = []  # For each axis, the neighbours and their weights.
-    for size, coordinates in zip(x.shape[2:], reversed(grid.to(wide).unbind(-1))):
-        position = _source_position(coordinates, size, padding, align_corners)
-        low = position.floor()
-        neighbours = [(low, low + 1 - position), (low + 1, position - low)]
-        choices.append(
-            [(position.round(), torch.ones_like(low))] if mode == _NEAREST else neighbours
-        )
-    batch = torch.arange(x.shape[0], device=x.device).view(-1, 1, 1, 1)
-    result: Any = 0
-    for corner in itertools.product(*choices):
-        inside: Any = True
-        for (position, _), size in zip(corner, x.shape[2:]):
-            inside = (position >= 0) & (position < size) & inside
-        positions = [torch.where(inside, position, 0).long() for position, _ in corner]
-        values = aten._unsafe_index(x.to(wide), [batch, None, *positions])
-        weight: Any = math.prod(weight for _, weight in corner)
-        result = result + torch.where(inside[..., None], values * weight[..., None], 0)
-    return result.movedim(-1, 1).to(x.dtype)
+    def holds(condition: Any) -> torch.Tensor:
+        return x.new_full((), condition, dtype=torch.bool)
+
+    is_vector, result = holds(_takes_vector_kernel(x, size)), x
+    for axis, (inputs, outputs, scale) in enumerate(zip(x.shape[2:], size, scales), 2):
+        steps = torch.arange(outputs, device=x.device)
+        ratio = _ratio(x, inputs, outputs, scale, torch.promote_types(x.dtype, torch.float32))
+        if exact:
+            general = _centres(ratio, steps)
+            vector = ((steps.double() + 0.5) * ratio.float()).float().long()
+        else:
+            general = ratio * steps.to(ratio.dtype)
+            vector = torch.where(
+                holds(outputs == 2 * inputs), steps // 2, (steps.float() * ratio.float()).long()
+            )
+            vector = torch.where(holds(outputs == inputs), steps, vector)
+        positions = torch.where(is_vector, vector, general.float().long())
+        result = aten._unsafe_index(result, [None] * axis + [positions])
+    return result
+
+
+def _centres(ratio: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
+    """The source of each pixel's centre. Eager shifts it by a half, with one rounding, and back."""
+    return (ratio.double() * (steps.double() + 0.5) - 0.5).to(ratio.dtype).clamp(
+        min=0
+    ).double() + 0.5
+
+
+def _linear(
+    x: torch.Tensor, size: list[Any], align_corners: bool, scales: list[float | None]
+) -> torch.Tensor:
+    if not x.is_floating_point():
+        raise NotImplementedError(_FIXED_POINT)
+    result = x.to(torch.promote_types(x.dtype, torch.float32))
+    for axis in reversed(range(2, x.ndim)):
+        inputs, outputs, dtype = x.shape[axis], size[axis - 2], result.dtype
+        steps = torch.arange(outputs, dtype=dtype, device=x.device)
+        if align_corners:
+            source = _ratio(x, inputs - 1, torch.sym_max(outputs - 1, 1), None, dtype) * steps
+        else:
+            source = (
+                _ratio(x, inputs, outputs, scales[axis - 2], dtype) * (steps + 0.5) - 0.5
+            ).clamp(min=0)
+        # Eager copies an axis that keeps its size, whatever the scale.
+        is_kept = x.new_full((), inputs == outputs, dtype=torch.bool)
+        source = torch.where(is_kept, steps, source)
+        low = source.long().clamp(max=inputs - 1)
+        weight = (source - low).clamp(0, 1).view(-1, *[1] * (x.ndim - axis - 1))
+        near, far = (aten._unsafe_index(result, [None] * axis + [i]) for i in (low, low + ~is_kept))
+        result = near * (1 - weight) + far * weight
+    return result.to(x.dtype)
+
+
+def _bicubic(operator: Any, x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    if not x.is_floating_point():
+        raise NotImplementedError(_FIXED_POINT)
+    in_torch: Any = torch_decomposition(operator)
+    return in_torch(x, *arguments)
+
+
+for _operator in (aten.upsample_bicubic2d.default, aten.upsample_bicubic2d.vec):
+    decomposition(_operator)(partial(_bicubic, _operator))
+
+
+def _register(packet: Any, resize: Callable[..., torch.Tensor], options: int) -> None:
+    """`resize` takes the input, the size, that many options, and a scale or None for each axis."""
+
+    @decomposition(packet.default)
+    def with_scales(x: torch.Tensor, size: list[Any], *rest: Any) -> torch.Tensor:
+        return resize(x, size, *rest[:options], [*rest[options:], *[None] * len(size)])
+
+    @decomposition(packet.vec)
+    def with_factors(x: torch.Tensor, size: list[Any] | None, *rest: Any) -> torch.Tensor:
+        factors = rest[options] or []
+        size = size or [
+            n * int(f) if f == int(f) else torch.sym_int(n * f)
+            for n, f in zip(x.shape[2:], factors)
+        ]
+        return with_scales(x, size, *rest[:options], *factors)
+
+
+for _rank, _name in enumerate(("linear1d", "bilinear2d", "trilinear3d"), 1):
+    _register(getattr(aten, f"upsample_{_name}"), _linear, 1)
+    _register(getattr(aten, f"upsample_nearest{_rank}d"), partial(_nearest, exact=False), 0)
+    _register(getattr(aten, f"_upsample_nearest_exact{_rank}d"), partial(_nearest, exact=True), 0)

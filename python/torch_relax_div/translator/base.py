@@ -12,7 +12,7 @@ from ..capture.probe import probe, recorded
 from ..capture.program import Program, leaves, mutates, operator_name, schema_arguments
 from ..capture.source import location
 from ..dtypes import HALVES, SUPPORTED
-from ..errors import EagerRaises, Refusal, Unsupported
+from ..errors import Refusal, Refused, Unsupported
 from ..symbolic import SYMBOLIC
 from ..tir.scalar import Scalar, Size, all_of
 from .conformance import conform, require_supported
@@ -198,7 +198,7 @@ class BaseTranslator(Emitter):
         for value in leaves((fake, recorded((node.args, node.kwargs)))):
             require_supported(value)
         if isinstance(complaint := probe(node), str):
-            raise EagerRaises(f"eager PyTorch raises: {complaint}")
+            raise Refused(f"eager PyTorch raises: {complaint}")
 
         reason = (
             "torch could not turn its write into a result"
@@ -216,7 +216,7 @@ class BaseTranslator(Emitter):
                 kwargs = {}
             try:
                 return CONVERTERS[target](self, *args, **kwargs)
-            except EagerRaises:
+            except Refused:
                 raise
             except Unsupported as declined:
                 reason = str(declined)
@@ -252,7 +252,8 @@ class BaseTranslator(Emitter):
             graph = decompose.trace(node, rule, self.program.fake_mode)
         except Exception as error:
             summary = str(error).strip().partition("\n")[0]
-            raise Unsupported(declined or f"its decomposition fails: {summary}") from error
+            prefix = "" if isinstance(error, NotImplementedError) else "its decomposition fails: "
+            raise Unsupported(declined or prefix + summary) from error
         self.decomposed.add(node)
         self._decomposing.append(target)
         try:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from tvm import ir, relax, tirx
 
-from ..errors import EagerRaises, check_message
+from ..errors import Refused, check_message
 from ..tir.scalar import Scalar, Size, index, select
 from .values import Tensor, constant, is_empty, shape_of
 
@@ -51,7 +51,7 @@ class Checks:
     def require(self, condition: Any, text: str, kind: str = "RuntimeError") -> None:
         """Raises at run time unless a condition on sizes and symbolic scalars holds."""
         if condition is False:
-            raise EagerRaises(f"eager PyTorch raises: {text}")
+            raise Refused(f"eager PyTorch raises: {text}")
         if self._emitter.symbols.proves(condition):
             return
         condition = tirx.convert(condition)

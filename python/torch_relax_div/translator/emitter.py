@@ -10,7 +10,7 @@ import torch
 from tvm import ir, relax, te, tirx
 
 from ..dtypes import HALVES, computation_dtype, tvm_name, wrap_scalar
-from ..errors import EagerRaises
+from ..errors import Refused
 from ..symbolic import Symbols
 from ..tir import scalar
 from ..tir.code import Buffer, buffer
@@ -177,7 +177,7 @@ class Emitter:
         try:
             return constant(torch.scalar_tensor(value, dtype=dtype, device="cpu"))
         except RuntimeError as error:
-            raise EagerRaises(f"eager PyTorch raises: {error}") from error
+            raise Refused(f"eager PyTorch raises: {error}") from error
 
     def full(self, shape: Sequence[Size], value: Operand, dtype: torch.dtype) -> Tensor:
         return self.broadcast_to(self.scalar(value, dtype), shape)

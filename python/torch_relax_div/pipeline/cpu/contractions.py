@@ -67,6 +67,8 @@ def _pack(
     locate: Callable[[list[Scalar], list[Scalar], Scalar], list[Scalar]],
 ) -> Node:
     """The right operand in panels of one tile's width, so that the inner loop reads it in order."""
+    if right.name == "cast" and right.accesses[0].operand.dtype in ("float16", "bfloat16"):
+        right = right.accesses[0].operand  # Half the memory; the kernel widens it.
     is_ragged = not isinstance(columns, int) or columns % tile.columns
 
     def element(reader: Reader, at: list[Scalar]) -> Scalar:

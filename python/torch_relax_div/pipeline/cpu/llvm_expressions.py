@@ -67,7 +67,7 @@ def _sign(value: Value) -> str:
 
 
 class Expressions(Builder):
-    """Integer arithmetic wraps, and nothing is rearranged. Only `a * b + c` may be fused."""
+    """Integer arithmetic wraps, and nothing is rearranged. A product that is shared is rounded."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -177,7 +177,11 @@ class Expressions(Builder):
 
     def evaluate(self, node: Scalar) -> Value:
         while isinstance(node, tirx.Let):
-            self.values[node.var] = self.evaluate(node.value)
+            value = self.evaluate(node.value)
+            if _is_float(value) and isinstance(node.value, tirx.Mul):
+                # Fused into a later addition, it would make `a * a - b * b` negative for equal ones.
+                value = self.intrinsic("arithmetic.fence", value)
+            self.values[node.var] = value
             node = node.body
         form = type(node)
         if form is ir.Var:

@@ -13,12 +13,6 @@ from .rules import Pointwise, SkipEmptyLaunches, Tolerant
 
 
 def passes(target: Target, lift_params: bool) -> list[Any]:
-    # TVM calls `inspect.stack` for each tensor-core intrinsic that it defines. Without this entry,
-    # every call searches all loaded modules for importlib's frames, which takes minutes.
-    inspect.modulesbyfile.setdefault("<frozen importlib._bootstrap>", "importlib._bootstrap")
-    inspect.modulesbyfile.setdefault(
-        "<frozen importlib._bootstrap_external>", "importlib._bootstrap_external"
-    )
     gpu = dlight.gpu
     rules = (gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction())
     return [
