@@ -14,6 +14,7 @@ import re
 import sys
 import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -25,6 +26,7 @@ from tvm.relax.frontend import torch as tvm_importer
 
 import torch_relax_div as trd
 from isolation import Died, run_isolated
+from torch_relax_div.dtypes import HALVES
 
 OPERATORS = {op.full_name: op for op in op_db}
 UNINITIALISED = re.compile(r"(new_)?empty.*")
@@ -38,7 +40,8 @@ TOLERANCES = {
     torch.float16: (4e-3, 2e-3),
     torch.bfloat16: (3e-2, 1.6e-2),
 }
-SEVERITY = ["left out", "passed", "refused", "error", "wrong", "crashed"]
+FAULTS = ["error", "wrong", "crashed"]
+SEVERITY = ["left out", "passed", "refused", *FAULTS]
 
 
 class Call(torch.nn.Module):
@@ -114,6 +117,19 @@ def _assert_same(name, sample, actual, expected):
         torch.testing.assert_close(got, wanted, rtol=relative, atol=absolute, equal_nan=True)
 
 
+def _assert_right(name, sample, call, actual, expected):
+    """Some of eager's kernels round 16-bit floats at every step. Rounding once is right too."""
+    try:
+        _assert_same(name, sample, actual, expected)
+    except AssertionError:
+        if BIT_EXACT.fullmatch(name) or not any(x.dtype in HALVES for x in call.inputs()):
+            raise
+        wide = pytree.tree_leaves(
+            call(*(x.double() if x.dtype in HALVES else x for x in call.inputs()))
+        )
+        _assert_same(name, sample, actual, [x.to(like.dtype) for x, like in zip(wide, expected)])
+
+
 def _runs_in_torch(exported, inputs):
     """Export sometimes writes an assertion that its own example breaks."""
     try:
@@ -143,7 +159,7 @@ def _score_sample(name, sample, builds):
                 return "left out", ""
             return "error", f"{build}: {type(error).__name__}: {str(error).strip()[:300]}"
         try:
-            _assert_same(name, sample, actual, expected)
+            _assert_right(name, sample, call, actual, expected)
         except (AssertionError, RuntimeError, IndexError) as error:
             return "wrong", f"{build}: {' '.join(str(error).split())[:300]}"
     return "passed", ""
@@ -163,7 +179,7 @@ def score(name, dtype, count=3, seed=0, builds=("plain", "compile")):
         warnings.simplefilter("ignore")
         for sample in drawn:
             outcome, reason = _score_sample(name, sample, builds)
-            is_fault = outcome in ("error", "wrong")
+            is_fault = outcome in FAULTS
             results.append(
                 (outcome, f"{reason} | {sample.summary()[:300]}" if is_fault else reason)
             )
@@ -179,13 +195,12 @@ def _totals(results):
     return f"{totals['passed']} of {counted} passed ({share:.1%}); {others}"
 
 
-def write_table(path, scores, arguments):
+def write_table(path, scores):
     lines = [
         "Operator table",
         "==============",
         "",
-        f"Written with torch {torch.__version__} by ``scripts/op_coverage.py --table``,",
-        f"from {arguments.samples} samples an operator and seed {arguments.seed}.",
+        f"Written by ``scripts/op_coverage.py --table`` with torch {torch.__version__}.",
         "The names are those of PyTorch's OpInfo tests. `Operators <operators.rst>`_ gives the",
         "method, and says what is left out.",
         "",
@@ -213,49 +228,45 @@ def main():
     )
     parser.add_argument("--workers", type=int)
     parser.add_argument("--json", type=Path, help="write every outcome to this file")
-    parser.add_argument("--table", action="store_true", help="rewrite docs/operator_table.rst")
+    parser.add_argument(
+        "--table",
+        nargs="+",
+        type=Path,
+        metavar="JSON",
+        help="only rewrite docs/operator_table.rst from these runs",
+    )
     parser.add_argument(
         "--verbose", action="store_true", help="also print why an operator is refused"
     )
     arguments = parser.parse_args()
+    if arguments.table:
+        runs = {k: v for path in arguments.table for k, v in json.loads(path.read_text()).items()}
+        return write_table(Path(__file__).parents[1] / "docs" / "operator_table.rst", runs)
 
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    # Loads everything once, before forking.
     for name in ("add", "nn.functional.mse_loss", "nn.functional.batch_norm", "nonzero", "var"):
-        score(
-            name, torch.float32, 1, builds=arguments.builds
-        )  # Loads everything once, before forking.
+        score(name, torch.float32, 1, builds=arguments.builds)
     names = [name for name in OPERATORS if re.fullmatch(arguments.only or ".*", name)]
-    scores = {}
+    options = {"count": arguments.samples, "seed": arguments.seed, "builds": arguments.builds}
+    scores, faults = {}, 0
     for dtype in arguments.dtypes:
-
-        def run(name):
-            return score(
-                name, getattr(torch, dtype), arguments.samples, arguments.seed, arguments.builds
-            )
-
-        results = scores[dtype] = {}
+        run = partial(score, dtype=getattr(torch, dtype), **options)
+        results = scores[f"{dtype} ({arguments.samples} samples)"] = {}
         for name, result in run_isolated(
             run, names, arguments.workers, 60 + 15 * arguments.samples
         ):
-            results[name] = outcome, reason, _ = (
-                ("crashed", result.reason, []) if isinstance(result, Died) else result
-            )
-            if SEVERITY.index(outcome) > 2 - arguments.verbose:
+            results[name] = ("crashed", result.reason, []) if isinstance(result, Died) else result
+            outcome, reason, _ = results[name]
+            faults += outcome in FAULTS
+            if outcome in FAULTS or (outcome == "refused" and arguments.verbose):
                 print(f"{dtype} {name}: {outcome}: {reason}", flush=True)
         print(f"{dtype}: {_totals(results)}", flush=True)
-    if arguments.json:
-        arguments.json.write_text(json.dumps(scores, indent=1))
-    if arguments.table:
-        write_table(Path(__file__).parents[1] / "docs" / "operator_table.rst", scores, arguments)
-    return int(
-        any(
-            SEVERITY.index(result[0]) > 2
-            for results in scores.values()
-            for result in results.values()
-        )
-    )
+        if arguments.json:
+            arguments.json.write_text(json.dumps(scores, indent=1))
+    return int(bool(faults))
 
 
 if __name__ == "__main__":

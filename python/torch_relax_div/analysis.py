@@ -73,12 +73,11 @@ def analyze(
         groups.setdefault(("unsupported", refusal.operator, refusal.reason), []).append(
             refusal.location
         )
-    refused = {(refusal.node, refusal.location) for refusal in translator.refusals}
     for node in call_nodes(translator.program.graph_module):
         is_plumbing = node.target is operator.getitem or not isinstance(
             node.meta.get("val"), torch.Tensor | list | tuple
         )
-        if not is_plumbing and (node.name, location(node)) not in refused:
+        if not is_plumbing and node not in translator.refused:
             status: Status = "decomposed" if node in translator.decomposed else "converted"
             groups.setdefault((status, operator_name(node.target), None), []).append(location(node))
     uses = [

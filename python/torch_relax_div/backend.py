@@ -1,7 +1,8 @@
 """`torch.compile(model, backend="relax_div")`."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -59,17 +60,29 @@ def _laid_out(x: torch.Tensor, order: tuple[int, ...], device: torch.device) -> 
 
 
 def _compile_graph(graph: fx.GraphModule, fallback: bool, runtime_checks: bool) -> fx.GraphModule:
-    refusals: dict[str, Refusal] = {}
-    try:
-        ExportedProgramTranslator(runtime_checks=runtime_checks).translate_program(
-            capture_graph(graph)
-        )
-    except UnsupportedOperatorError as error:
-        if not fallback:
-            raise
-        refusals = {refusal.node: refusal for refusal in error.refusals}
-        warnings.warn(f"{error}\nThey run in eager PyTorch.", FallbackWarning, stacklevel=2)
-    return partition(graph, refusals, partial(_compile_part, runtime_checks=runtime_checks))
+    refusals: dict[Refusal, None] = {}
+
+    @contextmanager
+    def collecting_refusals() -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedOperatorError as error:
+            if not fallback:
+                raise
+            refusals.update(dict.fromkeys(error.refusals))
+
+    def compile_or_keep(part: fx.GraphModule) -> Callable[..., Any]:
+        with collecting_refusals():  # A part can lack what its sizes are computed from.
+            return _compile_part(part, runtime_checks=runtime_checks)
+        return lambda *inputs: part(*inputs)
+
+    with collecting_refusals():
+        ExportedProgramTranslator().translate_program(capture_graph(graph))
+    compiled = partition(graph, {refusal.node for refusal in refusals}, compile_or_keep)
+    if refusals:
+        message = f"{UnsupportedOperatorError(refusals)}\nThey run in eager PyTorch."
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+    return compiled
 
 
 def relax_div(

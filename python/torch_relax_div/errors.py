@@ -25,7 +25,7 @@ class Refusal:
     operator: str
     reason: str
     location: str
-    node: str  # Its name in the graph.
+    node: str  # Its name in the graph, or that of the branch or loop that holds it.
 
 
 class UnsupportedOperatorError(TranslationError):

@@ -108,6 +108,15 @@ def test_unsupported_operators_run_in_eager_with_one_warning(parts):
     assert len(parts) == 3
 
 
+def test_a_branch_with_an_unsupported_operator_runs_in_eager():
+    def program(x):
+        return torch.cond(x.sum() > 0, lambda x: x.det().expand(3, 3) + x, lambda x: -x, (x,)) * 2
+
+    x = torch.rand(3, 3)
+    with pytest.warns(backend.FallbackWarning, match="linalg_det"):
+        assert_matches(torch.compile(program, backend="relax_div")(x), program(x))
+
+
 def test_the_fallback_can_be_an_error():
     with pytest.raises(Exception, match="linalg_inv_ex") as raised:
         strictly(with_unsupported)(torch.rand(4, 4))

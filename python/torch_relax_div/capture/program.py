@@ -131,7 +131,7 @@ def _recorded_default_dtype(graph_module: fx.GraphModule) -> torch.dtype:
             continue
         if not (isinstance(result, torch.Tensor) and result.is_floating_point()):
             continue
-        if node.target.overloadpacket is not aten.float_power and not any(
+        if node.target.overloadpacket not in (aten.float_power, aten.bincount) and not any(
             isinstance(argument, torch.dtype)
             or (isinstance(argument, torch.Tensor) and argument.is_floating_point())
             or (isinstance(argument, torch.Tensor) and argument.is_complex())

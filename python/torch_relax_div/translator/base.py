@@ -52,6 +52,7 @@ class BaseTranslator(Emitter):
         self.params: dict[torch.Tensor, Tensor] = {}
         self.example_sizes: dict[Scalar, Scalar] = {}
         self.refusals: list[Refusal] = []
+        self.refused: set[fx.Node] = set()
         self.decomposed: set[fx.Node] = set()
         self._decomposing: list[Any] = []
 
@@ -155,13 +156,15 @@ class BaseTranslator(Emitter):
     def _translate_or_refuse(self, node: fx.Node) -> Any:
         """Goes on past a refusal, so that one error can list them all."""
         self.checks.location = where = location(node)
+        if node.graph is self.program.graph_module.graph:
+            self._outermost = node
         try:
             return self._translate(node)
         except Unsupported as reason:
             if node.target is not operator.getitem:
-                self.refusals.append(
-                    Refusal(operator_name(node.target), str(reason), where, node.name)
-                )
+                self.refused.add(node)
+                name = operator_name(node.target)
+                self.refusals.append(Refusal(name, str(reason), where, self._outermost.name))
             return self.stand_in(node.meta.get("val"))
 
     def stand_in(self, fake: Any) -> Any:

@@ -188,8 +188,12 @@ def build_module(
             outputs = t.walk(program.graph_module, inputs)
             if t.refusals:
                 raise UnsupportedOperatorError(t.refusals)
-        except BaseException:
+        except BaseException as error:
             builder._end_block()  # TVM logs a warning about a builder that is dropped half-way.
+            if isinstance(error, Unsupported):
+                raise UnsupportedOperatorError(
+                    [Refusal("input", str(error), "the signature", "")]
+                ) from error
             raise
         result = arrange([outputs[position] for position in program.user_outputs])
         if program.mutations:
