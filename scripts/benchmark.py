@@ -6,6 +6,7 @@ only loads that. Every result is checked against eager's.
 """
 
 import argparse
+import importlib
 import json
 import logging
 import os
@@ -16,12 +17,18 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from benchmark_cases import SUITES, make_case
+from isolation import Died, run_isolated
 
+LIBRARIES = [
+    *("onnxscript", "torch.onnx._internal.exporter._compat", "torch._inductor.compile_fx"),
+    *("torch_relax_div.compiler", "transformers.modeling_utils"),
+]
 PEERS = ["eager", "inductor", "onnxruntime"]
 LABELS = {
     "ours": "torch_relax_div",
@@ -117,14 +124,15 @@ def _measure(run, folder, baseline, seconds):
     }
 
 
-def work(step, name, runner, folder, seconds):
-    """One step of one runner. It has its process to itself."""
-    if step == "run":
-        load = _loader(runner)
-        baseline = megabytes("VmRSS")
-        return _measure(load(folder), folder, baseline, seconds)
-    import transformers.modeling_utils  # noqa: F401  (libraries do not count as memory or time)
+def run_saved(runner, folder, seconds):
+    load = _loader(runner)
+    baseline = megabytes("VmRSS")
+    return _measure(load(folder), folder, baseline, seconds)
 
+
+@torch.no_grad()
+def compile_case(name, folder, seconds, runner):
+    """Also times the runners that cannot save what they compiled."""
     baseline, case = megabytes("VmRSS"), make_case(name)
     if runner == "eager":
         torch.save((case.args, case.module(*case.args), case.is_exact), folder / "reference.pt")
@@ -135,46 +143,30 @@ def work(step, name, runner, folder, seconds):
         compile_seconds = time.perf_counter() - started
         save()
         return {"compile_s": compile_seconds}
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")  # A cold compile.
+    torch._inductor.config.freezing = True
     run = torch.compile(case.module, dynamic=bool(case.dynamic_shapes))
     run(*case.args)
     return {"compile_s": time.perf_counter() - started} | _measure(run, folder, baseline, seconds)
 
 
-def _in_process(step, name, runner, folder, seconds):
-    environment = {
-        **os.environ,
-        "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
-        "TORCHINDUCTOR_FREEZING": "1",
-    }
-    command = [
-        sys.executable,
-        __file__,
-        "--seconds",
-        str(seconds),
-        "--work",
-        step,
-        name,
-        runner,
-        folder,
-    ]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+def _run_in_new_process(runner, folder, seconds):
+    command = [sys.executable, __file__, "--seconds", str(seconds), "--run-saved", runner, folder]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        return {
-            "error": (done.stderr.strip().splitlines() or [f"exit code {done.returncode}"])[-1][
-                :200
-            ]
-        }
+        return {"error": f"exit code {done.returncode}: {done.stderr.strip()[-200:]}"}
     return json.loads(done.stdout.splitlines()[-1])
 
 
 def benchmark(name, runners, seconds):
-    results = {}
     with tempfile.TemporaryDirectory() as folder:
-        for runner in dict.fromkeys(["eager", *runners]):
-            results[runner] = _in_process("compile", name, runner, folder, seconds)
-        for runner in COMPILERS.keys() & results.keys():
-            if "error" not in results[runner]:
-                results[runner] |= _in_process("run", name, runner, folder, seconds)
+        work = partial(compile_case, name, Path(folder), seconds)
+        results = dict(run_isolated(work, dict.fromkeys(["eager", *runners]), 1, timeout=1800))
+        for runner, result in results.items():
+            if isinstance(result, Died):
+                results[runner] = {"error": result.reason}
+            elif runner in COMPILERS:
+                result |= _run_in_new_process(runner, folder, seconds)
     return results
 
 
@@ -261,15 +253,18 @@ def main():
     parser.add_argument(
         "--chart", type=Path, help="draw the models and the division kernels to this image"
     )
-    parser.add_argument("--work", nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--run-saved", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.work:
-        logging.disable(logging.WARNING)
-        warnings.simplefilter("ignore")
-        with torch.no_grad():
-            print(json.dumps(work(*arguments.work[:3], Path(arguments.work[3]), arguments.seconds)))
+    if arguments.run_saved:
+        runner, folder = arguments.run_saved
+        print(json.dumps(run_saved(runner, Path(folder), arguments.seconds)))
         return 0
 
+    # Importing libraries counts as nobody's compile time.
+    for library in LIBRARIES:
+        importlib.import_module(library)
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
     measured = {}
     for suite in arguments.suites:
         for name in filter(re.compile(arguments.only).search, SUITES[suite]):

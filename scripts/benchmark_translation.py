@@ -31,7 +31,8 @@ def report(name, importer, exported):
     seconds, extra = measure(importer, exported)
     weights = sum(x.nbytes for x in exported.parameters()) / 2**20
     print(
-        f"BERT-base, {name}: {seconds:.2f} s, {extra:.0f} MB more ({extra / weights:.2f} copies of the weights)"
+        f"BERT-base, {name}: {seconds:.2f} s, {extra:.0f} MB more "
+        f"({extra / weights:.2f} copies of the weights)"
     )
 
 

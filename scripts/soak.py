@@ -57,7 +57,7 @@ def main():
             print(f"{first + CALLS} calls: {wrong} wrong, {megabytes('VmRSS'):.1f} MB", flush=True)
     tiny = trd.compile(lambda x: x / 2, (ones,))
     print(
-        f"one call on 8 elements: {min(timeit.repeat(lambda: tiny(ones), number=1000)) * 1e3:.1f} us"
+        f"a call on 8 elements: {min(timeit.repeat(lambda: tiny(ones), number=1000)) * 1e3:.1f} us"
     )
     return int(bool(wrong))
 

@@ -10,9 +10,11 @@ from ..tir.function import LaneCode
 from ..tir.scalar import unravel
 from ._prelude import (
     R,
+    Refused,
     Scalar,
     Tensor,
     Translator,
+    Unsupported,
     aten,
     converter,
     decomposition,
@@ -20,6 +22,7 @@ from ._prelude import (
     is_empty,
     numel_of,
     prims,
+    rank_of,
     shape_of,
 )
 from .reduction import total
@@ -99,6 +102,13 @@ def _unique(
         return values.movedim(0, dim), runs, lengths
     nothing = runs.new_zeros(0)
     return values, runs.reshape(x.shape) if inverse else nothing, lengths if counts else nothing
+
+
+@converter(aten.unique_dim.default, aten.unique_consecutive.default)
+def check_recorded_rank(t: Translator, x: Tensor, *_options: Any) -> None:
+    if t.node.meta["val"][0].ndim > max(rank_of(x), 1):
+        raise Refused("export records a wrong shape for a negative dim; count it from the front")
+    raise Unsupported
 
 
 @decomposition(aten._unique2.default)

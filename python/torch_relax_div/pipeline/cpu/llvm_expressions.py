@@ -179,7 +179,7 @@ class Expressions(Builder):
         while isinstance(node, tirx.Let):
             value = self.evaluate(node.value)
             if _is_float(value) and isinstance(node.value, tirx.Mul):
-                # Fused into a later addition, it would make `a * a - b * b` negative for equal ones.
+                # Fused with a later addition, it could make `a * a - b * b` negative for a == b.
                 value = self.intrinsic("arithmetic.fence", value)
             self.values[node.var] = value
             node = node.body

@@ -1,6 +1,5 @@
 """The CUDA pipeline: TVM's fusion and dlight's schedules, then arithmetic that no flag changes."""
 
-import inspect
 from typing import Any
 
 from tvm import relax
