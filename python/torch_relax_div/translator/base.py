@@ -249,7 +249,8 @@ class BaseTranslator(Emitter):
             raise Unsupported("random sampling is not translated")
         if rule is None and hasattr(target, "_schema"):
             rule = decompose.torch_decomposition(target)
-        if rule is None or self._decomposing.count(target) > 1:
+        # Some rules call their own operator again, as `roll` does for each dimension.
+        if rule is None or self._decomposing.count(target) > 8:
             raise Unsupported(declined or _HOW_TO_ADD.format(operator_name(target)))
         try:
             graph = decompose.trace(node, rule, self.program.fake_mode)

@@ -107,8 +107,8 @@ def _stage(nest: Any) -> Stage:
     ):
         raise Irregular
     block, store = nest.block, nest.block.body
-    ranges: dict[Any, Any] = {loop.loop_var: loop.extent for loop in loops}
-    extents: dict[Any, Any] = {axis.var: axis.dom.extent for axis in block.iter_vars}
+    ranges: Any = {loop.loop_var: loop.extent for loop in loops}
+    extents: Any = {axis.var: axis.dom.extent for axis in block.iter_vars}
     for axis, value in zip(block.iter_vars, nest.iter_values):
         if scalar.static(axis.dom.min) != 0 or not tvm_ffi.structural_equal(
             ranges.get(value, index(1)).astype("int64"), axis.dom.extent.astype("int64")
