@@ -77,6 +77,10 @@ def _narrow(x: Scalar) -> Scalar:
     return _ptx("cvt.rn.f32.f64", "float32", x)
 
 
+def _compare(relation: str, a: Scalar, b: Scalar) -> Scalar:
+    return tirx.NE(_ptx(f"set.{relation}.s32.f32", "int32", a, b), 0)
+
+
 def _is_float32(x: Any) -> bool:
     return ir.is_prim_expr(x) and kind(x) == "float32"
 
@@ -116,9 +120,13 @@ def _exact(node: Any, inner: Any) -> Any:
         )
     node = inner.default_mutate(node)
     if isinstance(node, ir.Call):
+        if getattr(node.op, "name", "").endswith(".isnan") and _is_float32(node.args[0]):
+            return _compare("nan", node.args[0], node.args[0])
         return _exact_call(node) if _is_float32(node) else node
     if isinstance(node, tirx.Cast):
         dtypes = kind(node.value), kind(node)
+        if dtypes == ("float32", "bool"):
+            return _compare("neu", node.value, like(node.value, 0))
         change = {("float32", "float64"): _widen, ("float64", "float32"): _narrow}.get(dtypes)
         return change(node.value) if change else node
     if not _is_float32(node.a):
@@ -126,7 +134,7 @@ def _exact(node: Any, inner: Any) -> Any:
     if isinstance(node, tirx.Mod):
         return _narrow(tirx.Mod(_widen(node.a), _widen(node.b)))
     if type(node) in _COMPARISONS:
-        return tirx.NE(_ptx(f"set.{_COMPARISONS[type(node)]}.s32.f32", "int32", node.a, node.b), 0)
+        return _compare(_COMPARISONS[type(node)], node.a, node.b)
     return _ptx(_ARITHMETIC[type(node)], "float32", node.a, node.b)
 
 
