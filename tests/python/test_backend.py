@@ -10,7 +10,7 @@ import torch_relax_div as trd
 from harness import assert_matches
 from torch_relax_div import backend
 from zoo import MODELS
-from zoo_support import assert_model_matches, register_grouped_mm
+from zoo_support import assert_model_matches, exhaustive, register_grouped_mm
 
 register_grouped_mm()
 
@@ -32,7 +32,12 @@ def strictly(model, **options):
     return torch.compile(model, backend="relax_div", options={"fallback": False}, **options)
 
 
-@pytest.mark.parametrize("name", MODELS)
+ONE_OF_EACH_KIND = ["llama_dynamic", "lstm", "transformer_encoder", "unet", "dlrm", "beam_step"]
+
+
+@pytest.mark.parametrize(
+    "name", [*ONE_OF_EACH_KIND, *exhaustive(x for x in MODELS if x not in ONE_OF_EACH_KIND)]
+)
 def test_the_zoo_needs_no_fallback(name, parts):
     case = MODELS[name]()
     run = strictly(case.module, dynamic=bool(case.other_args))

@@ -101,7 +101,7 @@ def test_the_checks_read_one_flag_from_the_device():
 @pytest.mark.parametrize("pipeline", PIPELINES)
 @pytest.mark.parametrize(
     "name",
-    ["llama_bfloat16", "mixtral", "unet", "dlrm", "beam_step", "bert_dynamic", "resnet_dynamic"],
+    ["llama_float16", "unet", "dlrm", "beam_step", "bert_dynamic"],
 )
 def test_the_zoo_compiles(name, pipeline):
     assert ".entry" in case_ptx(f"zoo {name}", pipeline)

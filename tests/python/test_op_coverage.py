@@ -11,7 +11,7 @@ from op_coverage import OPERATORS, score
 # Chosen by name, so that a new operator in torch does not change the rest of the slice.
 SLICE = [name for name in OPERATORS if zlib.crc32(name.encode()) % 16 == 0]
 REFUSED = {
-    "linalg.matrix_power",
+    "linalg.norm.subgradients_at_zero",
     "linalg.tensorinv",
     "nn.functional.linear_cross_entropy.chunked_none",
     "polygamma.polygamma_n_1",

@@ -5,12 +5,12 @@ import torch_relax_div as trd
 from harness import build, export
 from more_models import MORE_MODELS
 from zoo import MODELS
-from zoo_support import assert_model_matches, register_grouped_mm
+from zoo_support import assert_model_matches, exhaustive, register_grouped_mm
 
 register_grouped_mm()
 
 
-@pytest.mark.parametrize("name", [*MODELS, *MORE_MODELS])
+@pytest.mark.parametrize("name", [*MODELS, *exhaustive(MORE_MODELS)])
 def test_matches_eager(name):
     case = (MODELS | MORE_MODELS)[name]()
     exported = export(case.module, case.args, case.dynamic_shapes)
