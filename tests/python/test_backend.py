@@ -8,9 +8,10 @@ from torch import nn
 
 import torch_relax_div as trd
 from harness import assert_matches
+from marks import exhaustive
 from torch_relax_div import backend
 from zoo import MODELS
-from zoo_support import assert_model_matches, exhaustive, register_grouped_mm
+from zoo_support import assert_model_matches, register_grouped_mm
 
 register_grouped_mm()
 

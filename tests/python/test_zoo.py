@@ -3,9 +3,10 @@ import torch
 
 import torch_relax_div as trd
 from harness import build, export
+from marks import exhaustive
 from more_models import MORE_MODELS
 from zoo import MODELS
-from zoo_support import assert_model_matches, exhaustive, register_grouped_mm
+from zoo_support import assert_model_matches, register_grouped_mm
 
 register_grouped_mm()
 

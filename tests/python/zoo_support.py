@@ -1,15 +1,10 @@
 """What the tests of the zoo share."""
 
-import pytest
 import torch
 import transformers.integrations.moe  # noqa: F401  (defines the operator below)
 
 import torch_relax_div as trd
 from harness import assert_matches
-
-
-def exhaustive(names):
-    return [pytest.param(name, marks=pytest.mark.exhaustive) for name in names]
 
 
 def grouped_mm(x, weights, offsets):
