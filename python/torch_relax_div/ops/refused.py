@@ -15,6 +15,6 @@ refuse(
     *(aten._linalg_svd, aten.linalg_cholesky_ex, aten.linalg_inv_ex, aten.linalg_lstsq),
     *(aten.linalg_lu, aten.linalg_lu_factor_ex, aten.linalg_lu_solve, aten.linalg_qr),
     *(aten.linalg_ldl_factor_ex, aten.linalg_ldl_solve, aten.linalg_solve_triangular),
-    *(aten.cholesky, aten.cholesky_inverse, aten.cholesky_solve, aten.triangular_solve),
+    *(aten.cholesky_inverse, aten.cholesky_solve, aten.triangular_solve),
     *(aten.geqrf, aten.ormqr, aten.linalg_householder_product, aten.linalg_pinv, aten.lu_unpack),
 )
