@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.export import Dim
 
+from function_module import Function
+
 
 @dataclass(frozen=True)
 class Case:
@@ -70,15 +72,6 @@ def untrained(architecture):
     with torch.no_grad():
         model.train()(torch.randn(4, 3, 224, 224))
     return Case(model.eval(), (pixels,))
-
-
-class Function(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
 
 
 def division(function, dtype, has_divisor=False):

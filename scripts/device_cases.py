@@ -16,7 +16,7 @@ from torch_relax_div.dtypes import FLOATS, INTEGERS, tvm_name
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "python"))
 import zoo
 from edge_values import all_pairs, edges, family, survivable
-from harness import Function
+from function_module import Function
 from zoo_support import register_grouped_mm
 
 register_grouped_mm()

@@ -6,16 +6,8 @@ from torch.utils import _pytree as pytree
 from tvm import relax
 
 import torch_relax_div as trd
+from function_module import Function
 from torch_relax_div.errors import failed_check
-
-
-class Function(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
 
 
 def export(function, args, dynamic_shapes=None):
