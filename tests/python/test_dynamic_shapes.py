@@ -190,7 +190,7 @@ def test_a_size_that_torch_took_for_two_or_more_is_checked(function, how):
         exported.range_constraints[symbol] = type(bounds)(
             0, bounds.upper
         )  # As `Dim("n")` states it.
-    with pytest.raises((RuntimeError, IndexError, ValueError), match=r"at harness|guard"):
+    with pytest.raises((RuntimeError, IndexError, ValueError), match=r"at function_module|guard"):
         build(trd.from_exported_program(exported), how)(torch.randn(1, 3))
 
 
