@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.export import Dim
 
@@ -42,14 +42,23 @@ def test_random_bit_patterns(dtype, how):
 
 
 def elements(dtype):
+    if dtype in HALVES:  # Hypothesis would draw wider floats, and discard most of them.
+        return elements(torch.int16).map(lambda bits: torch.tensor(bits).short().view(dtype).item())
     if dtype.is_floating_point:
-        return st.floats(width=max(dtype.itemsize * 8, 32) if dtype is not torch.float16 else 16)
+        return st.floats(width=dtype.itemsize * 8)
     return st.integers(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
+# Not a profile: importing torch's operator tests loads one of torch's, which is unseeded.
 @every_build
 @every_dtype
-@settings(max_examples=25)
+@settings(
+    max_examples=25,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 @given(data=st.data())
 def test_any_values_and_length(dtype, how, data):
     pairs = data.draw(st.lists(st.tuples(elements(dtype), elements(dtype)), max_size=40))
