@@ -2,7 +2,7 @@
 """Times us beside eager, Inductor, ONNX Runtime and TVM's importer. Run it on an idle machine.
 
 Each runner compiles in one process. If it can save what it compiled, it is timed in another, which
-only loads that. Every result is checked against eager's.
+only loads that. The runners are timed in turns, and every result is checked against eager's.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import logging
 import os
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -24,6 +23,7 @@ import torch
 
 from benchmark_cases import SUITES, make_case
 from isolation import Died, run_isolated
+from turns import megabytes, time_in_turns
 
 LIBRARIES = [
     *("onnxscript", "torch.onnx._internal.exporter._compat", "torch._inductor.compile_fx"),
@@ -93,11 +93,7 @@ def _loader(runner):
 COMPILERS = {"ours": _compile_ours, "onnxruntime": _compile_onnx, "tvm": _compile_tvm}
 
 
-def megabytes(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
-def _measure(run, folder, baseline, seconds):
+def _checked(run, folder, baseline, **figures):
     args, expected, is_exact = torch.load(folder / "reference.pt")
     results = [torch.as_tensor(x) for x in run(*args)]
     is_right = all(
@@ -109,65 +105,54 @@ def _measure(run, folder, baseline, seconds):
         )
         for got, wanted in zip(results, expected, strict=True)
     )
-    Path("/proc/self/clear_refs").write_text(
-        "5"
-    )  # The peak so far is that of compiling or loading.
-    times, end = [], time.monotonic() + seconds
-    while time.monotonic() < end:
-        started = time.perf_counter()
-        run(*args)
-        times.append(time.perf_counter() - started)
-    return {
-        "ms": statistics.median(times) * 1e3,
-        "right": bool(is_right),
-        "memory_mb": megabytes("VmHWM") - baseline,
-    }
+    return partial(run, *args), baseline, {"right": bool(is_right), **figures}
 
 
-def run_saved(runner, folder, seconds):
+def prepare_saved(runner, folder, compile_seconds):
     load = _loader(runner)
     baseline = megabytes("VmRSS")
-    return _measure(load(folder), folder, baseline, seconds)
+    return _checked(load(folder), folder, baseline, compile_s=compile_seconds)
 
 
-@torch.no_grad()
-def compile_case(name, folder, seconds, runner):
-    """Also times the runners that cannot save what they compiled."""
+def prepare_in_torch(name, runner, folder):
+    torch.set_grad_enabled(False)
     baseline, case = megabytes("VmRSS"), make_case(name)
     if runner == "eager":
         torch.save((case.args, case.module(*case.args), case.is_exact), folder / "reference.pt")
-        return _measure(case.module, folder, baseline, seconds)
+        return _checked(case.module, folder, baseline)
     started = time.perf_counter()
-    if runner in COMPILERS:
-        save = COMPILERS[runner](case, folder)
-        compile_seconds = time.perf_counter() - started
-        save()
-        return {"compile_s": compile_seconds}
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")  # A cold compile.
     torch._inductor.config.freezing = True
     run = torch.compile(case.module, dynamic=bool(case.dynamic_shapes))
     run(*case.args)
-    return {"compile_s": time.perf_counter() - started} | _measure(run, folder, baseline, seconds)
+    return _checked(run, folder, baseline, compile_s=time.perf_counter() - started)
 
 
-def _run_in_new_process(runner, folder, seconds):
-    command = [sys.executable, __file__, "--seconds", str(seconds), "--run-saved", runner, folder]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        return {"error": f"exit code {done.returncode}: {done.stderr.strip()[-200:]}"}
-    return json.loads(done.stdout.splitlines()[-1])
+@torch.no_grad()
+def compile_and_save(name, folder, runner):
+    """Gives the seconds that compiling took."""
+    case, started = make_case(name), time.perf_counter()
+    save = COMPILERS[runner](case, folder)
+    seconds = time.perf_counter() - started
+    save()
+    return seconds
 
 
-def benchmark(name, runners, seconds):
-    with tempfile.TemporaryDirectory() as folder:
-        work = partial(compile_case, name, Path(folder), seconds)
-        results = dict(run_isolated(work, dict.fromkeys(["eager", *runners]), 1, timeout=1800))
-        for runner, result in results.items():
-            if isinstance(result, Died):
-                results[runner] = {"error": result.reason}
-            elif runner in COMPILERS:
-                result |= _run_in_new_process(runner, folder, seconds)
-    return results
+def benchmark(name, runners, turns):
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, failures = Path(temporary), {}
+        preparations = {
+            runner: ("fork", partial(prepare_in_torch, name, runner, folder))
+            for runner in ("eager", *runners)
+            if runner not in COMPILERS
+        }
+        work, saving = partial(compile_and_save, name, folder), [x for x in runners if x in COMPILERS]
+        for runner, seconds in run_isolated(work, saving, 1, timeout=1800):
+            if isinstance(seconds, Died):
+                failures[runner] = {"error": seconds.reason}
+            else:
+                preparations[runner] = "spawn", partial(prepare_saved, runner, folder, seconds)
+        return time_in_turns(preparations, turns) | failures
 
 
 def speedup(results):
@@ -248,17 +233,12 @@ def main():
         default=PEERS,
         help="beside ours; tvm takes minutes a model",
     )
-    parser.add_argument("--seconds", type=float, default=3, help="how long to time each runner")
+    parser.add_argument("--turns", type=int, default=15, help="how often to time each runner")
     parser.add_argument("--json", type=Path, help="write the figures to this file")
     parser.add_argument(
         "--chart", type=Path, help="draw the models and the division kernels to this image"
     )
-    parser.add_argument("--run-saved", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.run_saved:
-        runner, folder = arguments.run_saved
-        print(json.dumps(run_saved(runner, Path(folder), arguments.seconds)))
-        return 0
 
     # Importing libraries counts as nobody's compile time.
     for library in LIBRARIES:
@@ -268,7 +248,7 @@ def main():
     measured = {}
     for suite in arguments.suites:
         for name in filter(re.compile(arguments.only).search, SUITES[suite]):
-            results = benchmark(name, ["ours", *arguments.runners], arguments.seconds)
+            results = benchmark(name, ["ours", *arguments.runners], arguments.turns)
             measured.setdefault(suite, {})[name] = results
             report(name, results)
         if suite in measured:

@@ -3,15 +3,14 @@
 
 import multiprocessing
 import time
-from pathlib import Path
 
 import torch
 import transformers
 from tvm.relax.frontend import torch as tvm_importer
 
 import torch_relax_div as trd
-from benchmark import megabytes
 from benchmark_cases import Text
+from turns import megabytes, reset_peak_memory
 
 
 def bert(**options):
@@ -21,7 +20,7 @@ def bert(**options):
 
 
 def measure(importer, exported):
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    reset_peak_memory()
     before, started = megabytes("VmRSS"), time.perf_counter()
     importer.from_exported_program(exported)
     return time.perf_counter() - started, megabytes("VmHWM") - before
