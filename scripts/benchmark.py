@@ -146,7 +146,10 @@ def benchmark(name, runners, turns):
             for runner in ("eager", *runners)
             if runner not in COMPILERS
         }
-        work, saving = partial(compile_and_save, name, folder), [x for x in runners if x in COMPILERS]
+        work, saving = (
+            partial(compile_and_save, name, folder),
+            [x for x in runners if x in COMPILERS],
+        )
         for runner, seconds in run_isolated(work, saving, 1, timeout=1800):
             if isinstance(seconds, Died):
                 failures[runner] = {"error": seconds.reason}

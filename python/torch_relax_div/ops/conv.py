@@ -35,6 +35,15 @@ def per_axis(values: int | list[int], rank: int) -> list[int]:
     return values * rank if len(values) == 1 else values
 
 
+def _absorb_padding(t: Translator, x: Tensor, widths: list[int]) -> tuple[Tensor, list[int]]:
+    """Zeros that the program put around the image become the convolution's own padding."""
+    source, pairs = t.zero_padded.get(x, (x, []))
+    if len(pairs) > len(widths):
+        return x, widths
+    pairs = [*pairs, *[0] * (len(widths) - len(pairs))]  # The last axis comes first.
+    return source, [a + b for a, b in zip(widths, pairs[-2::-2] + pairs[::-2])]
+
+
 @converter(aten.convolution.default)
 def convolution(
     t: Translator,
@@ -58,6 +67,8 @@ def convolution(
         widths = per_axis(0 if isinstance(padding, str) else padding, rank) * 2
     for size in t.result_shape()[-rank:]:
         t.checks.require(size > 0, "the kernel is larger than the padded input")
+    if not transposed:
+        x, widths = _absorb_padding(t, x, widths)
     if rank_of(x) == rank + 1:
         x = t.reshape(x, [1, *shape_of(x)])
     shape = [shape_of(x)[0], *t.result_shape()[-rank - 1 :]]

@@ -9,6 +9,7 @@ from tvm import tirx
 
 from ..tir.scalar import all_of, clamp, in_range, index, maximum, product, replaced, select
 from ..translator.conformance import bind_symbol
+from ..translator.values import literal_value
 from ._prelude import (
     Operand,
     R,
@@ -282,7 +283,10 @@ def constant_pad(t: Translator, x: Tensor, widths: list[Size], value: Operand) -
         inside = all_of(in_range(source[axis], shape[axis]) for axis in before)
         return tirx.if_then_else(inside, v(*source), outside())
 
-    return t.generate("pad", t.result_shape(), element, x, fill)
+    result = t.generate("pad", t.result_shape(), element, x, fill)
+    if literal_value(fill) == 0 and is_static(widths) and min(widths, default=0) >= 0:
+        t.zero_padded[result] = x, widths
+    return result
 
 
 @converter(aten.pad.default)

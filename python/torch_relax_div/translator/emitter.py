@@ -68,6 +68,7 @@ class Emitter:
         self.block_builder = relax.BlockBuilder()
         self.symbols = Symbols()
         self.checks = Checks(self, enabled=True)
+        self.zero_padded: dict[Tensor, tuple[Tensor, list[int]]] = {}  # As `F.pad`'s arguments.
         self._inlined_loads: dict[Tensor, int] = {}  # In a tensor's expression, were it inlined.
 
     def emit(self, expression: Any) -> Tensor:

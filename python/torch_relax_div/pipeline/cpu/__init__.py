@@ -10,8 +10,8 @@ from tvm import relax
 from tvm.relax.backend import cpu_generic
 from tvm.target import Target
 
-from .contractions import CONTRACTIONS
 from .fallback import ThreadOuterLoops
+from .lift import CONTRACTIONS
 from .lower import GenerateKernels
 from .machine import Machine
 

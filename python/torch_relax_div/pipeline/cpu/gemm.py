@@ -31,6 +31,7 @@ def _is_streamed(node: Contraction) -> bool:
     """Whether the right operand comes from main memory, and is used long enough to hide that."""
     height = product(node.rows)
     is_shared = isinstance(node.packed.numel, int) and product(node.packed.shape[:-3]) == 1
+    is_shared |= node.packed.is_constant
     return is_shared and not (isinstance(height, int) and height <= node.tile.rows)
 
 

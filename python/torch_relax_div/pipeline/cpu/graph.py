@@ -196,6 +196,7 @@ class Reduce(Map):
     extents: list[Size] = field(default_factory=list)
     combine: Any = tirx.Add
     initial: Scalar = None  # The neutral element of `combine`.
+    shortcut: Element | None = None  # A quicker way to a result, which holds if it is finite.
 
     def __post_init__(self) -> None:
         Node.__post_init__(self)

@@ -11,14 +11,22 @@ from tvm import ir, relax
 
 from ...tir.function import substitute
 from ...tir.scalar import Size, ceil_div, index, product, replaced, static
-from .contractions import CONTRACTIONS
+from .convolutions import convolution
 from .graph import Map, Node, Reduce, Source, reshaped, typical
 from .machine import Machine
+from .products import matmul
 from .stages import Stage, stages
 
 _LARGEST_SHARED_CONSTANT = 16  # Equal constants up to this many elements become one node.
 _SHORTEST_SHARED_REDUCTION = 1 << 17
 _PARTS = 64
+
+CONTRACTIONS: dict[str, Callable[..., Node | None]] = {
+    "relax.matmul": matmul,
+    "relax.nn.conv1d": convolution,
+    "relax.nn.conv2d": convolution,
+    "relax.nn.conv3d": convolution,
+}
 
 
 def is_known_tensor(expression: Any) -> bool:

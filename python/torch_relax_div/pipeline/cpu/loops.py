@@ -1,13 +1,15 @@
 """Threaded vector loops for maps and reductions."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import ir, tirx
 
-from ...tir.code import load
+from ...tir.code import Buffer, load
 from ...tir.function import collect, substitute
-from ...tir.scalar import Scalar, Size, ceil_div, index, like, minimum, product
+from ...tir.scalar import Scalar, Size, ceil_div, index, like, literal, minimum, negate, product
 from .graph import Map, Node, Reduce, reshaped, same_size, typical
 from .kernel import Kernel, to_storage
 from .machine import PARALLEL_WORK
@@ -35,7 +37,8 @@ def _positions(
     return [node.shape[axis] for axis in free], position
 
 
-Body = Callable[[Vector, Callable[[Scalar], dict[Scalar, Scalar]]], None]
+Values = Callable[[Scalar], dict[Scalar, Scalar]]
+Body = Callable[[Vector, Values], None]
 
 
 def _spatial_loops(
@@ -83,7 +86,7 @@ def _write_elementwise(
     cost = 1 + len(collect(built, (ir.TensorLoad, tirx.Let))) + 4 * len(collect(built, ir.Call))
     flags = [kernel.memory(flag) for flag in kernel.flags]
 
-    def body(vector: Vector, values: Callable[[Scalar], dict[Scalar, Scalar]]) -> None:
+    def body(vector: Vector, values: Values) -> None:
         with vector.lanes() as lane:
             pairs = list(substitute(built, values(lane)))
             for target, value in zip(pairs[::2], pairs[1::2]):
@@ -140,6 +143,7 @@ class Reduction:
     update: Scalar
     target: Scalar
     result: Scalar
+    shortcut: list[Scalar]  # One value, or none.
     is_along_steps: bool  # Whether vectors run along the reduced axis or along the output.
 
 
@@ -153,9 +157,11 @@ def analyse_reduction(
         at, step = position(indices), indices[len(extents) :]
         update = kernel.value(lambda: node.combine(total, node.element(kernel, [*at, *step])))
         storage, offset, result = kernel.result(root, node, at, total)
-        return [update, load(storage, [offset]), result]
+        shortcut = [kernel.value(partial(node.shortcut, kernel, at))] if node.shortcut else []
+        return [update, load(storage, [offset]), result, *shortcut]
 
-    groups, (update, target, result) = split_loops(kernel, [*extents, *node.extents], build)
+    groups, built = split_loops(kernel, [*extents, *node.extents], build)
+    update, target, result, *shortcut = built
     spatial = [loop for group in groups[: len(extents)] for loop in group]
     steps = [loop for group in groups[len(extents) :] for loop in group]
 
@@ -173,7 +179,7 @@ def analyse_reduction(
     is_along_steps = (
         is_long and not node.slides and (not spatial or weight(steps[-1]) > weight(spatial[-1]))
     )
-    return Reduction(spatial, steps, total, update, target, result, is_along_steps)
+    return Reduction(spatial, steps, total, update, target, result, shortcut, is_along_steps)
 
 
 def _reduce_along_steps(
@@ -183,35 +189,33 @@ def _reduce_along_steps(
     *outer, inner = r.steps
     width = vector_width(inner.extent, kernel.machine.lanes(node.dtype))
     width *= _ACCUMULATORS if isinstance(inner.extent, int) and inner.extent >= 16 * width else 1
-    partial = code.scratch([width], node.dtype)
+    sums = code.scratch([width], node.dtype)
     with Vector(code, width).lanes() as lane:
-        code.store(partial, [lane], node.initial)
+        code.store(sums, [lane], node.initial)
     with code.grid([loop.extent for loop in outer]) as steps:
         known = {**values, **{loop.variable: step for loop, step in zip(outer, steps)}}
 
         def updated(step: Scalar, lane: Scalar) -> Scalar:
             return substitute(
-                r.update, {**known, inner.variable: step + lane, r.total: load(partial, [lane])}
+                r.update, {**known, inner.variable: step + lane, r.total: load(sums, [lane])}
             )
 
         runs, rest = inner.extent // width, inner.extent % width
         with code.loop(runs) as run, Vector(code, width).lanes() as lane:
-            code.store(partial, [lane], updated(run * width, lane))
+            code.store(sums, [lane], updated(run * width, lane))
         if not same_size(rest, 0):
             with Vector(code, width).lanes() as lane:
                 last = tirx.if_then_else(
-                    lane < rest, updated(index(runs * width), lane), load(partial, [lane])
+                    lane < rest, updated(index(runs * width), lane), load(sums, [lane])
                 )
-                code.store(partial, [lane], last)
+                code.store(sums, [lane], last)
     while width > 1:
         width //= 2
         halved = code.scratch([width], node.dtype)
         with Vector(code, width).lanes() as lane:
-            code.store(
-                halved, [lane], node.combine(load(partial, [lane]), load(partial, [lane + width]))
-            )
-        partial = halved
-    target, result = substitute([r.target, r.result], {**values, r.total: load(partial, [0])})
+            code.store(halved, [lane], node.combine(load(sums, [lane]), load(sums, [lane + width])))
+        sums = halved
+    target, result = substitute([r.target, r.result], {**values, r.total: load(sums, [0])})
     code.store(target.source, list(target.indices), result)
 
 
@@ -230,13 +234,26 @@ def write_reduction(
             )
         return
 
-    def body(vector: Vector, values: Callable[[Scalar], dict[Scalar, Scalar]]) -> None:
-        totals = code.scratch([vector.width], node.dtype)
+    def accumulate(vector: Vector, values: Values, totals: Buffer) -> None:
         with vector.lanes() as lane:
             code.store(totals, [lane], node.initial)
         with code.grid([loop.extent for loop in r.steps]) as steps, vector.lanes() as lane:
             at = {**values(lane), **{loop.variable: step for loop, step in zip(r.steps, steps)}}
             code.store(totals, [lane], substitute(r.update, {**at, r.total: load(totals, [lane])}))
+
+    def body(vector: Vector, values: Values) -> None:
+        totals = code.scratch([vector.width], node.dtype)
+        if r.shortcut:
+            has_failed = code.cell(literal(0, "uint8"))
+            with vector.lanes() as lane:
+                quick = code.bind(substitute(r.shortcut[0], values(lane)))
+                code.store(totals, [lane], quick)
+                with code.when(negate(tirx.abs(quick) < like(quick, math.inf))):
+                    has_failed.set(literal(1, "uint8"))
+            with code.when(has_failed.value > 0):
+                accumulate(vector, values, totals)
+        else:
+            accumulate(vector, values, totals)
         with vector.lanes() as lane:
             target, result = substitute(
                 [r.target, r.result], {**values(lane), r.total: load(totals, [lane])}

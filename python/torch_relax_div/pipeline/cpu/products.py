@@ -1,4 +1,4 @@
-"""Matrix products and convolutions as graph nodes, and the register tile that suits each."""
+"""Matrix products as graph nodes, and the register tile that suits each."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -8,9 +8,7 @@ from tvm import tirx
 from ...tir.scalar import (
     Scalar,
     Size,
-    all_of,
     ceil_div,
-    in_range,
     index,
     literal,
     product,
@@ -33,7 +31,7 @@ from .machine import Machine
 if TYPE_CHECKING:
     from .lift import Lifter
 
-_ACCUMULATORS = ("float32", "float64", "int32", "int64")
+ACCUMULATORS = ("float32", "float64", "int32", "int64")
 _MOST_TILE_ROWS = 8  # Each row takes a general register for its address.
 
 
@@ -57,7 +55,7 @@ def choose_tile(machine: Machine, dtype: str, rows: Size, columns: Size) -> Tile
     return min(fitting, key=cycles)
 
 
-def _pack(
+def pack(
     graph: "Lifter",
     right: Node,
     batch: list[Size],
@@ -97,7 +95,7 @@ def _broadcast(position: list[Scalar], shape: list[Size]) -> list[Scalar]:
     ]
 
 
-def _sum_of_products(
+def sum_of_products(
     name: str, shape: list[Size], dtype: str, depth: list[Size], factors: Any
 ) -> Reduce:
     def element(reader: Reader, at: list[Scalar]) -> Scalar:
@@ -107,10 +105,10 @@ def _sum_of_products(
     return Reduce(name, shape, dtype, element, False, depth, tirx.Add, literal(0, dtype))
 
 
-def _matmul(
+def matmul(
     graph: "Lifter", a: Node, b: Node, _attrs: Any, shape: list[Size], dtype: str
 ) -> Node | None:
-    if dtype not in _ACCUMULATORS or any(
+    if dtype not in ACCUMULATORS or any(
         isinstance(n, int) and n == 0 for n in (*a.shape, *b.shape)
     ):
         return None
@@ -118,7 +116,7 @@ def _matmul(
         a = graph.reshape(a, [1, *a.shape]) if len(a.shape) == 1 else a
         b = graph.reshape(b, [*b.shape, 1]) if len(b.shape) == 1 else b
         batch = max(a.shape, b.shape, key=len)[:-2]
-        full = _matmul(graph, a, b, None, [*batch, a.shape[-2], b.shape[-1]], dtype)
+        full = matmul(graph, a, b, None, [*batch, a.shape[-2], b.shape[-1]], dtype)
         return full and graph.reshape(full, shape)
     depth, columns = a.shape[-1], shape[-1]
     # Batch axes that the right operand lacks are just more rows.
@@ -142,12 +140,12 @@ def _matmul(
             left = reader.read(a, left_position(at[:split], at[split:-1], step))
             return left, reader.read(b, [*right_batch(at[:split]), *step, at[-1]])
 
-        return graph.add(_sum_of_products("matvec", shape, dtype, [depth], factors))
+        return graph.add(sum_of_products("matvec", shape, dtype, [depth], factors))
 
     tile = choose_tile(graph.machine, dtype, product(rows), columns)
     packed = graph.once(
         (b, tile.columns),
-        lambda: _pack(graph, b, b.shape[:-2], [depth], columns, tile, lambda o, k, n: [*o, *k, n]),
+        lambda: pack(graph, b, b.shape[:-2], [depth], columns, tile, lambda o, k, n: [*o, *k, n]),
     )
     return graph.add(
         Contraction(
@@ -155,110 +153,3 @@ def _matmul(
             left_position, right_batch, lambda outer, row, column: [*outer, *row, column],
         )
     )  # fmt: skip
-
-
-def _padded(image: Node, before: list[int]) -> Callable[[Reader, list[Scalar]], Scalar]:
-    def element(reader: Reader, at: list[Scalar]) -> Scalar:
-        inner = [i - width for i, width in zip(at[2:], before)]
-        inside = all_of(map(in_range, inner, image.shape[2:]))
-        zero = literal(0, value_dtype(image.dtype))
-        return reader.choose(inside, lambda: reader.read(image, [*at[:2], *inner]), lambda: zero)
-
-    return element
-
-
-def _channels_last(rank: int) -> list[int]:
-    return [0, *range(2, rank), 1]
-
-
-def _staged(graph: "Lifter", image: Node, padding: list[int]) -> Node:
-    """The image, padded, with the channels of a pixel next to each other."""
-    rank = len(image.shape)
-    is_ready = image.long_axes[-1:] == [1] or is_unit(image.shape[1])
-    if is_ready and not any(padding):
-        return image
-    before, after = padding[: rank - 2], padding[rank - 2 :]
-    shape = [*image.shape[:2], *(n + b + a for n, b, a in zip(image.shape[2:], before, after))]
-    staged = Map("pad", shape, image.dtype, _padded(image, before))
-    staged.order, staged.is_view = _channels_last(rank), False
-    return graph.add(staged)
-
-
-def _convolution(
-    graph: "Lifter", image: Node, weight: Node, attrs: Any, shape: list[Size], dtype: str
-) -> Node | None:
-    layouts = attrs.data_layout[:2], attrs.out_layout[:2], attrs.kernel_layout[:2]
-    sizes = (*image.shape, *weight.shape, *shape)
-    if (
-        layouts != ("NC", "NC", "OI")
-        or len(attrs.data_layout) != len(shape)
-        or dtype not in _ACCUMULATORS
-    ):
-        return None
-    if any(isinstance(n, int) and n == 0 for n in sizes) or len(shape) != len(attrs.strides) + 2:
-        return None
-    strides, dilation, padding = (
-        [int(v) for v in x] for x in (attrs.strides, attrs.dilation, attrs.padding)
-    )
-    groups, (_, inputs, *window) = int(attrs.groups), weight.shape
-    outputs = shape[1] // groups
-
-    def tap(pixel: list[Scalar], step: list[Scalar]) -> list[Scalar]:
-        return [i * s + k * d for i, k, s, d in zip(pixel, step, strides, dilation)]
-
-    if groups > 1 and is_unit(inputs) and is_unit(outputs):
-        return _depthwise(graph, image, weight, padding, tap, shape, dtype)
-    staged = graph.once((image, *padding), lambda: _staged(graph, image, padding))
-    rows, depth = [shape[0], *shape[2:]], [*window, inputs]
-    tile = choose_tile(graph.machine, dtype, product(rows), outputs)
-
-    def weight_position(group: list[Scalar], step: list[Scalar], column: Scalar) -> list[Scalar]:
-        return [group[0] * outputs + column, step[-1], *step[:-1]]
-
-    packed = graph.once(
-        (weight, groups, tile.columns),
-        lambda: _pack(graph, weight, [groups], depth, outputs, tile, weight_position),
-    )
-    node = Contraction(
-        "conv", shape, dtype, [groups], rows, outputs, depth, tile, staged, packed,
-        lambda group, row, step: [row[0], group[0] * inputs + step[-1], *tap(row[1:], step)],
-        lambda group: group,
-        lambda group, row, column: [row[0], group[0] * outputs + column, *row[1:]],
-    )  # fmt: skip
-    node.order = _channels_last(len(shape))
-    return graph.add(node)
-
-
-def _depthwise(
-    graph: "Lifter",
-    image: Node,
-    weight: Node,
-    padding: list[int],
-    tap: Any,
-    shape: list[Size],
-    dtype: str,
-) -> Node:
-    """Each channel on its own, so the vector runs along the channels."""
-    image = _staged(graph, image, [0] * len(padding))
-    taps = Map("pack", weight.shape, weight.dtype, lambda reader, at: reader.read(weight, at))
-    taps.order, taps.is_view = [*range(1, len(shape)), 0], False
-    graph.add(taps)
-    padded = _padded(image, padding[: len(shape) - 2])
-
-    def factors(reader: Reader, at: list[Scalar], step: list[Scalar]) -> tuple[Scalar, Scalar]:
-        return padded(reader, [*at[:2], *tap(at[2:], step)]), reader.read(
-            taps, [at[1], index(0), *step]
-        )
-
-    node = _sum_of_products("depthwise_conv", shape, dtype, weight.shape[2:], factors)
-    node.order, node.slides = _channels_last(len(shape)), True
-    node.accesses = [Access(a.operand, needs_memory=True) for a in node.accesses]
-    return graph.add(node)
-
-
-CONTRACTIONS: dict[str, Callable[..., Node | None]] = {
-    "relax.matmul": _matmul,
-    "relax.nn.conv1d": _convolution,
-    "relax.nn.conv2d": _convolution,
-    "relax.nn.conv3d": _convolution,
-}

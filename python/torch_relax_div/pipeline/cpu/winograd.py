@@ -1,0 +1,146 @@
+"""3x3 convolutions by Winograd's F(2x2, 3x3), which takes 16 products where the sum takes 36.
+
+Larger tiles would save more, but they mix in pixels from outside a result's window.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
+from tvm import tirx
+
+from ...tir.scalar import (
+    Scalar,
+    Size,
+    all_of,
+    ceil_div,
+    clamp,
+    in_range,
+    index,
+    literal,
+    product,
+    select,
+    share,
+)
+from .graph import Access, Contraction, Map, Node, Reader, Reduce, Source, typical
+from .products import choose_tile, pack
+
+if TYPE_CHECKING:
+    from .lift import Lifter
+
+_POINTS = [4, 4]
+_FEWEST_TILES = 16  # With fewer, reading the larger weights takes longer than the products did.
+_LARGEST_TAP_RATIO = 32
+
+
+def suits(weight: Node, shape: list[Size]) -> bool:
+    is_known = isinstance(weight, Source) and weight.is_constant and weight.dtype == "float32"
+    if not is_known or weight.shape[2:] != [3, 3]:
+        return False
+    assert isinstance(weight, Source)
+    if min(weight.shape[:2]) < 64 or typical(product([shape[0], *_tiles(shape)])) < _FEWEST_TILES:
+        return False
+    # Under a tap that is zero, as in a masked kernel, a pixel would still leave rounding errors.
+    taps = torch.from_dlpack(weight.expression.value).abs().sum((0, 1))
+    return bool(taps.min() * _LARGEST_TAP_RATIO > taps.max())
+
+
+def _tiles(shape: list[Size]) -> list[Size]:
+    return [ceil_div(size, 2) for size in shape[2:]]
+
+
+def _sign(is_positive: Scalar) -> Scalar:
+    return share(select(is_positive, literal(1, "float32"), -1))
+
+
+def _image_points(image: Node, shape: list[Size], before: list[int]) -> Map:
+    """Along each axis, the four pixels of a tile become d0 - d2, d1 + d2, d2 - d1 and d1 - d3."""
+
+    def terms(tile: Scalar, point: Scalar, padding: int) -> list[Scalar]:
+        first = select(point.equal(3), index(1), point)
+        second = select(point.equal(2), index(1), tirx.max(point, 2))
+        return [share(tile * 2 - padding + step) for step in (first, second)]
+
+    def element(reader: Reader, at: list[Scalar]) -> Scalar:
+        batch, tile_row, a, b, tile_column, channel = at
+
+        def pixel(*position: Scalar) -> Scalar:
+            nearest = [clamp(i, 0, n - 1) for i, n in zip(position, image.shape[2:])]
+            inside = all_of(map(in_range, position, image.shape[2:]))
+            return select(inside, reader.read(image, [batch, channel, *nearest]), 0)
+
+        left, right = terms(tile_column, b, before[1])
+        upper, lower = (
+            pixel(row, left) + pixel(row, right) * _sign(b.equal(1))
+            for row in terms(tile_row, a, before[0])
+        )
+        return upper + lower * _sign(a.equal(1))
+
+    height, width = _tiles(shape)
+    points = Map(
+        "winograd", [shape[0], height, *_POINTS, width, image.shape[1]], "float32", element
+    )
+    points.order, points.accesses = sorted(points.order), [Access(image, needs_memory=True)]
+    return points
+
+
+def _weight_points(weight: Node) -> Map:
+    """Along each axis, the taps become g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2 and g2."""
+
+    def combined(point: Scalar, taps: list[Scalar]) -> Scalar:
+        first, middle, last = map(share, taps)
+        inner = (first + last + select(point.equal(1), middle, -middle)) * 0.5
+        return select(point.equal(0), first, select(point.equal(3), last, inner))
+
+    def element(reader: Reader, at: list[Scalar]) -> Scalar:
+        a, b, *channels = at
+        taps = [
+            [reader.read(weight, [*channels, index(i), index(j)]) for j in range(3)]
+            for i in range(3)
+        ]
+        rows = [combined(b, [x.astype("float64") for x in row]) for row in taps]
+        return combined(a, rows).astype("float32")
+
+    return Map("winograd", [*_POINTS, *weight.shape[:2]], "float32", element)
+
+
+def with_shortcut(
+    graph: "Lifter", direct: Reduce, image: Node, weight: Node, before: list[int]
+) -> Reduce:
+    """`direct` is left for the results that are not finite: inf - inf would make a NaN of them."""
+    shape, (outputs, inputs) = direct.shape, weight.shape[:2]
+    rows = [shape[0], *_tiles(shape)]
+    tile = choose_tile(graph.machine, "float32", product(rows), outputs)
+    points = graph.once(
+        (image, "winograd", *before, *shape[2:]),
+        lambda: graph.add(_image_points(image, shape, before)),
+    )
+
+    def packed() -> Node:
+        right = graph.add(_weight_points(weight))
+        return pack(graph, right, _POINTS, [inputs], outputs, tile, lambda p, k, n: [*p, n, *k])
+
+    products = graph.add(
+        Contraction(
+            "winograd_matmul", [*points.shape[:-1], outputs], "float32", _POINTS, rows, outputs,
+            [inputs], tile, points, graph.once((weight, "winograd", tile.columns), packed),
+            lambda point, row, step: [*row[:2], *point, row[2], *step],
+            lambda point: point,
+            lambda point, row, column: [*row[:2], *point, row[2], column],
+        )
+    )  # fmt: skip
+
+    def combined(pixel: Scalar, terms: list[Scalar]) -> Scalar:
+        """A tile's two results are m0 + m1 + m2 and m1 - m2 - m3."""
+        return terms[0] + (terms[1] + terms[2]) * _sign((pixel % 2).equal(0))
+
+    def shortcut(reader: Reader, at: list[Scalar]) -> Scalar:
+        batch, channel, y, x = at
+
+        def term(i: int, j: int) -> Scalar:
+            return reader.read(products, [batch, y // 2, y % 2 + i, x % 2 + j, x // 2, channel])
+
+        return combined(y, [combined(x, [term(i, j) for j in range(3)]) for i in range(3)])
+
+    direct.shortcut = shortcut
+    direct.accesses.append(Access(products, needs_memory=True))
+    return direct
