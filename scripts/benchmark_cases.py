@@ -42,36 +42,50 @@ def _pretrained(auto_class, name):
     return model
 
 
-def text(name, batch=1, length=128, dynamic=False):
-    model, sizes = Text(_pretrained("AutoModel", name)), {1: Dim("length", min=2, max=512)}
+def _text_case(model, batch, length, dynamic):
+    sizes = {1: Dim("length", min=2, max=512)}
     args = torch.randint(1000, 20000, (batch, length)), torch.ones(batch, length, dtype=torch.int64)
-    return Case(model.eval(), args, (sizes, sizes) if dynamic else None)
+    return Case(Text(model).eval(), args, (sizes, sizes) if dynamic else None)
+
+
+def _image_case(model, batch, size, dynamic):
+    sizes = ({0: Dim("batch", max=64)},) if dynamic else None
+    return Case(model.eval(), (torch.randn(batch, 3, size, size),), sizes)
+
+
+def text(name, batch=1, length=128, dynamic=False):
+    return _text_case(_pretrained("AutoModel", name), batch, length, dynamic)
 
 
 def image(name, batch=1, size=224, dynamic=False, auto_class="AutoModelForImageClassification"):
-    model = Image(_pretrained(auto_class, name)).eval()
-    return Case(
-        model,
-        (torch.randn(batch, 3, size, size),),
-        ({0: Dim("batch", max=64)},) if dynamic else None,
-    )
+    return _image_case(Image(_pretrained(auto_class, name)), batch, size, dynamic)
 
 
-def untrained(architecture):
-    """Random weights time the same. The statistics are calibrated, so that nothing underflows."""
+def _configuration(architecture, **options):
     import transformers
 
-    config = getattr(transformers, f"{architecture}Config")()
-    model, pixels = (
-        Image(transformers.AutoModelForImageClassification.from_config(config)),
-        torch.randn(1, 3, 224, 224),
-    )
+    return getattr(transformers, f"{architecture}Config")(**options)
+
+
+def untrained_text(architecture, batch, length, dynamic=False, **options):
+    from transformers import AutoModelForTextEncoding
+
+    config = _configuration(architecture, use_cache=False, **options)
+    return _text_case(AutoModelForTextEncoding.from_config(config), batch, length, dynamic)
+
+
+def untrained(architecture, batch=1, size=224, dynamic=False, **options):
+    """Random weights time the same. The statistics are calibrated, so that nothing underflows."""
+    from transformers import AutoModelForImageClassification
+
+    config = _configuration(architecture, **options)
+    model = Image(AutoModelForImageClassification.from_config(config))
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1.0
     with torch.no_grad():
-        model.train()(torch.randn(4, 3, 224, 224))
-    return Case(model.eval(), (pixels,))
+        model.train()(torch.randn(4, 3, size, size))
+    return _image_case(model, batch, size, dynamic)
 
 
 def division(function, dtype, has_divisor=False):
@@ -101,6 +115,12 @@ SUITES = {
         "ConvNeXt-tiny": partial(untrained, "ConvNext"),
         "MiniLM, dynamic length 101": partial(text, MINILM, 1, 101, dynamic=True),
         "ResNet-50 at 160, dynamic batch 3": partial(image, RESNET, 3, 160, dynamic=True),
+        "EfficientNet-B0": partial(
+            untrained, "EfficientNet", width_coefficient=1, depth_coefficient=1, hidden_dim=1280
+        ),
+        "Swin-tiny": partial(untrained, "Swin"),
+        "RegNet-Y": partial(untrained, "RegNet"),
+        "T5-small encoder, 300": partial(untrained_text, "T5", 1, 300),
     },
     "division": {
         "int64 x // 7": partial(division, lambda x: (x // 7,), torch.int64),

@@ -82,6 +82,8 @@ class Source(Node):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.is_constant = isinstance(self.expression, ir.GenericConst)
+        is_float = self.dtype in ("float32", "float64")
+        self.is_number = self.is_constant and is_float and self.numel == 1
 
 
 @dataclass(frozen=True)

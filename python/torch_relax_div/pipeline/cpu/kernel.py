@@ -92,6 +92,9 @@ class Kernel:
     def read(self, node: Node, position: Sequence[Scalar]) -> Scalar:
         if node in self.given:
             return self.given[node]
+        if isinstance(node, Source) and node.is_number:
+            # Behind a variable, it is LLVM that folds it, by IEEE's rules.
+            return share(tirx.FloatImm(node.dtype, node.expression.value.numpy().item()))
         position = [self.simplify(i) for i in position]
         if isinstance(node, Source) or node in self.plan.stored:
             self.reads.append((node, position))

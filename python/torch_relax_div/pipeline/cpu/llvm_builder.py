@@ -113,7 +113,7 @@ class Builder:
         )
 
     @contextmanager
-    def loop(self, extent: Value) -> Iterator[Value]:
+    def loop(self, extent: Value, is_unrolled: bool = False) -> Iterator[Value]:
         head, body, latch, end = (self.fresh("block") for _ in range(4))
         counter, following, before = Value(self.fresh(), "int64"), self.fresh(), self._block
         self.lines.append(f"br label %{head}")
@@ -127,7 +127,7 @@ class Builder:
         self._enter(latch)
         self.lines += [
             f"{following} = add nuw nsw {counter}, 1",
-            f"br label %{head}, !llvm.loop !0",
+            f"br label %{head}, !llvm.loop !{3 if is_unrolled else 0}",
         ]
         self._enter(end)
 
@@ -137,6 +137,8 @@ class Builder:
             "!0 = distinct !{!0, !1, !2}",
             '!1 = !{!"llvm.loop.isvectorized", i32 1}',
             '!2 = !{!"llvm.loop.unroll.disable"}',
+            "!3 = distinct !{!3, !1, !4}",
+            '!4 = !{!"llvm.loop.unroll.full"}',
         ]
         head = f"define void @{name}({', '.join(parameters)}) {{\nentry:"
         return "\n".join(

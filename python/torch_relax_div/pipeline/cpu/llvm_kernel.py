@@ -75,7 +75,8 @@ class _Statements(Expressions):
             self.write(node.body)
             self.lanes = 1
         else:
-            with self.loop(self.evaluate(node.extent)) as self.values[node.loop_var]:
+            is_unrolled = node.kind == tirx.ForKind.UNROLLED
+            with self.loop(self.evaluate(node.extent), is_unrolled) as self.values[node.loop_var]:
                 self.write(node.body)
 
 

@@ -1,13 +1,14 @@
 """Threaded vector loops for maps and reductions."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 from tvm import ir, tirx
 
-from ...tir.code import Buffer, load
+from ...tir.code import Buffer, Code, load
 from ...tir.function import collect, substitute
 from ...tir.scalar import Scalar, Size, ceil_div, index, like, literal, minimum, negate, product
 from .graph import Map, Node, Reduce, reshaped, same_size, typical
@@ -17,6 +18,7 @@ from .nest import Loop, Vector, cover, merge_loops, outer_loops, split_loops, st
 
 _CHUNK = 2048  # The elements of a long row that make one task.
 _ENOUGH_TASKS = 16
+_MOST_UNROLLED_TAPS = 9
 _ACCUMULATORS = 4  # Independent vectors, which hide the latency of an addition.
 
 
@@ -219,6 +221,20 @@ def _reduce_along_steps(
     code.store(target.source, list(target.indices), result)
 
 
+@contextmanager
+def _window_loops(code: Code, steps: list[Loop], node: Reduce) -> Iterator[list[Scalar]]:
+    """Unrolls a small window, so that its bounds are tested once for all channels of a pixel."""
+    with ExitStack() as stack:
+        indices = []
+        for level, loop in enumerate(steps):
+            taps = product(inner.extent for inner in steps[level:])
+            is_small = isinstance(taps, int) and taps <= _MOST_UNROLLED_TAPS
+            is_unrolled = node.slides and is_small and not node.shortcut
+            how = tirx.ForKind.UNROLLED if is_unrolled else tirx.ForKind.SERIAL
+            indices.append(stack.enter_context(code.loop(loop.extent, how)))
+        yield indices
+
+
 def write_reduction(
     kernel: Kernel, root: Node, node: Reduce, fixed: dict[int, Scalar], parallel: bool
 ) -> None:
@@ -237,7 +253,7 @@ def write_reduction(
     def accumulate(vector: Vector, values: Values, totals: Buffer) -> None:
         with vector.lanes() as lane:
             code.store(totals, [lane], node.initial)
-        with code.grid([loop.extent for loop in r.steps]) as steps, vector.lanes() as lane:
+        with _window_loops(code, r.steps, node) as steps, vector.lanes() as lane:
             at = {**values(lane), **{loop.variable: step for loop, step in zip(r.steps, steps)}}
             code.store(totals, [lane], substitute(r.update, {**at, r.total: load(totals, [lane])}))
 

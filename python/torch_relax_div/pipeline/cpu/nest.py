@@ -137,11 +137,17 @@ class Vector:
                     yield lane
 
 
-def cover(code: Code, extent: Size, lanes: int, body: Callable[[Vector], None]) -> None:
+def cover(
+    code: Code,
+    extent: Size,
+    lanes: int,
+    body: Callable[[Vector], None],
+    how: int = tirx.ForKind.SERIAL,
+) -> None:
     """Calls `body` for vectors that cover `extent`. It must not matter if two of them overlap."""
     width = vector_width(extent, lanes)
     if isinstance(extent, int):
-        with code.loop(ceil_div(extent, width)) as run:
+        with code.loop(ceil_div(extent, width), how) as run:
             body(
                 Vector(
                     code,
