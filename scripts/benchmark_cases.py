@@ -116,7 +116,7 @@ SUITES = {
         "MiniLM, dynamic length 101": partial(text, MINILM, 1, 101, dynamic=True),
         "ResNet-50 at 160, dynamic batch 3": partial(image, RESNET, 3, 160, dynamic=True),
         "EfficientNet-B0": partial(
-            untrained, "EfficientNet", width_coefficient=1, depth_coefficient=1, hidden_dim=1280
+            untrained, "EfficientNet", width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280
         ),
         "Swin-tiny": partial(untrained, "Swin"),
         "RegNet-Y": partial(untrained, "RegNet"),

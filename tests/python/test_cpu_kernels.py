@@ -101,6 +101,74 @@ def test_convolutions(target):
     assert_compiles(model, [torch.randn(2, 6, 11, 13)], target, others, [{0: Dim("batch", max=9)}])
 
 
+def test_zero_padding_before_a_convolution():
+    layer = nn.Conv2d(3, 3, 3, 2, (0, 1), groups=3)
+    widths = [(0, 1, 2, 0), (3, 1), (1, -1, 1, 1), (0, 0, 0, 0, 1, -1)]
+
+    class Padded(nn.ModuleList):
+        def forward(self, x):
+            padded = [*(F.pad(x, w) for w in widths), F.pad(x, (1, 1), value=2)]
+            return padded[0], [layer(y) for y in padded], layer(F.pad(x[0], widths[0]))
+
+    check(Padded([layer]), torch.randn(2, 3, 7, 8))
+
+
+def uses_winograd(layer, x):
+    return any("winograd" in name for name in called_kernels(layer, x))
+
+
+@pytest.mark.parametrize(("padding", "size"), [(1, (7, 10)), (0, (10, 9)), ((3, 0), (1, 8))])
+def test_winograd_keeps_inf_and_nan_in_their_places(padding, size, target):
+    layer = nn.Sequential(nn.Conv2d(130, 135, 3, padding=padding), nn.ReLU())
+    x = torch.randn(2, 130, *size)
+    odd = x.clone()
+    odd[0, 5, 0, 0], odd[0, 129, -1, -1], odd[1, 64, 0, 4] = math.inf, math.nan, -math.inf
+    assert uses_winograd(layer, x)
+    assert_compiles(layer, [x], target, [[odd]])
+
+
+def test_winograd_with_huge_pixels_and_a_dynamic_batch():
+    layer, x = nn.Conv2d(128, 128, 3, padding=1), torch.randn(2, 128, 8, 8)
+    run = trd.compile(layer, (x,), dynamic_shapes=[{0: Dim("batch", max=9)}])
+    x = torch.randn(3, 128, 8, 8)
+    x[0, 0, 0, 0], x[1, 0, 0, :2] = 1e30, 3e38  # The sum of the last two overflows.
+    with torch.no_grad():
+        actual, expected = run(x), layer(x)
+    scale = F.max_pool2d(x.abs().amax(1, keepdim=True), 3, 1, 1)  # The largest in each window.
+    assert_matches(actual / scale, expected / scale)
+
+
+def test_a_masked_kernel_does_not_see_the_pixels_under_its_mask():
+    layer, x = nn.Conv2d(128, 128, 3, padding=1), torch.randn(1, 128, 8, 8)
+    layer.weight.data[:, :, 2] = 0
+    x[:, :, -1] = 1e20
+    assert_matches(trd.compile(layer, (x,))(x)[:, :, :-1], layer(x)[:, :, :-1].detach(), **LOOSE)
+
+
+def test_a_bias_in_another_order_than_its_product():
+    def scores(q, table, places):
+        bias = table[places].sin().permute(2, 0, 1)
+        return q @ q.mT + bias, (q * 2) @ q.mT + bias
+
+    assert_compiles(
+        scores, [torch.randn(3, 40, 8), torch.randn(9, 3), torch.randint(9, (40, 40))], None
+    )
+
+
+@pytest.mark.parametrize("threads", [1, 3, 5, 70])
+def test_any_number_of_threads_covers_each_element_once(threads):
+    def program(x):
+        return x * 2, x.cumsum(1), x @ x.T
+
+    x, before = torch.randint(99, (517, 300)), torch.get_num_threads()
+    run, expected = trd.compile(program, (x,)), program(x)
+    torch.set_num_threads(threads)
+    try:
+        assert_matches(run(x), expected)
+    finally:
+        torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize(
     "shape", [(5, 3), (300, 129), (3, 70001), (70001, 3), (9, 40, 515)], ids=str
 )

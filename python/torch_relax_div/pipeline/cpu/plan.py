@@ -36,6 +36,7 @@ class Plan:
             # An exported node is computed on each call, so that the caller may write to it.
             operands = (access.operand for access in node.accesses)
             node.is_constant &= node not in self.exported and all(x.is_constant for x in operands)
+        self._flat_readers: dict[Node, set[Node]] = {}  # Of the maps whose order is free.
         self._light = self._light_nodes(nodes)
         self._place(nodes)
         for node in self.exported:
@@ -43,6 +44,16 @@ class Plan:
         for epilogue, anchor in self.anchors.items():
             if epilogue not in self.exported and _same_long_shape(epilogue, anchor):
                 _copy_order(anchor, epilogue)
+        for node, readers in self._flat_readers.items():
+            # An epilogue runs in its anchor's order, and would gather an operand in another.
+            anchors = [self.anchors[root] for root in readers if root in self.anchors]
+            agree = len({tuple(anchor.long_axes) for anchor in anchors}) == 1
+            if (
+                agree
+                and node not in self.anchors
+                and all(_same_long_shape(node, x) for x in anchors)
+            ):
+                _copy_order(anchors[0], node)
 
     @staticmethod
     def _light_nodes(nodes: list[Node]) -> set[Node]:
@@ -70,6 +81,8 @@ class Plan:
                     in_memory.add(node.accesses[0].operand)
             elif node in in_memory or not self._can_ride(node, own, kernel_costs):
                 self.stored.add(node)
+                if type(node) is Map and node not in in_memory:
+                    self._flat_readers[node] = {use.root for use in own if use.path is None}
                 own = {_Use(node)}
             elif is_anchor(node):
                 self.anchors[next(iter(own)).root] = node

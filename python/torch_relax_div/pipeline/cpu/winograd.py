@@ -28,16 +28,20 @@ if TYPE_CHECKING:
     from .lift import Lifter
 
 _POINTS = [4, 4]
-_FEWEST_TILES = 16  # With fewer, reading the larger weights takes longer than the products did.
+_FEWEST_TILES = 9  # With fewer, reading the larger weights takes longer than the products did.
 _LARGEST_TAP_RATIO = 32
+# The transformed image is four times as large. With few channels, it must stay in cache to pay off.
+_MOST_BYTES = {128: 4 << 20, 256: 64 << 20}
 
 
 def suits(weight: Node, shape: list[Size]) -> bool:
-    is_known = isinstance(weight, Source) and weight.is_constant and weight.dtype == "float32"
-    if not is_known or weight.shape[2:] != [3, 3]:
+    if not (isinstance(weight, Source) and weight.is_constant and weight.dtype == "float32"):
         return False
-    assert isinstance(weight, Source)
-    if min(weight.shape[:2]) < 64 or typical(product([shape[0], *_tiles(shape)])) < _FEWEST_TILES:
+    batch = shape[0] if isinstance(shape[0], int) else 1
+    tiles, channels = batch * typical(product(_tiles(shape))), weight.shape[:2]
+    room = max((size for fewest, size in _MOST_BYTES.items() if min(channels) >= fewest), default=0)
+    size = tiles * product(_POINTS) * max(channels) * 4
+    if weight.shape[2:] != [3, 3] or tiles < _FEWEST_TILES or size > room:
         return False
     # Under a tap that is zero, as in a masked kernel, a pixel would still leave rounding errors.
     taps = torch.from_dlpack(weight.expression.value).abs().sum((0, 1))
