@@ -21,9 +21,10 @@ def bert(**options):
 
 def measure(importer, exported):
     reset_peak_memory()
-    before, started = megabytes("VmRSS"), time.perf_counter()
+    before, started = megabytes("RssAnon"), time.perf_counter()
     importer.from_exported_program(exported)
-    return time.perf_counter() - started, megabytes("VmHWM") - before
+    # A forked process maps its libraries' code again, which takes no memory.
+    return time.perf_counter() - started, megabytes("VmHWM") - megabytes("RssFile") - before
 
 
 def report(name, importer, exported):

@@ -139,7 +139,7 @@ def _runs_in_torch(exported, inputs):
     return True
 
 
-def _score_sample(name, sample, builds):
+def _score_sample(name, sample, builds, beside_tvm=False):
     try:
         call = Call(OPERATORS[name], sample)
         expected = pytree.tree_leaves(call(*call.inputs()))
@@ -153,7 +153,11 @@ def _score_sample(name, sample, builds):
             actual = BUILDS[build](exported, call.inputs())
         except trd.UnsupportedOperatorError as error:
             reason = error.refusals[0].reason
-            return ("left out", "") if "random" in reason else ("refused", reason)
+            if "random" in reason:
+                return "left out", ""
+            if beside_tvm and _score_sample(name, sample, ["tvm"])[0] == "passed":
+                return "error", f"TVM's importer gets right what we refuse: {reason}"
+            return "refused", reason
         except Exception as error:
             if not _runs_in_torch(exported, call.inputs()):
                 return "left out", ""
@@ -165,7 +169,7 @@ def _score_sample(name, sample, builds):
     return "passed", ""
 
 
-def score(name, dtype, count=3, seed=0, builds=("plain", "compile")):
+def score(name, dtype, count=3, seed=0, builds=("plain", "compile"), beside_tvm=False):
     """The worst outcome among an operator's samples, its reason, and each sample's outcome."""
     operator = OPERATORS[name]
     if UNINITIALISED.fullmatch(name) or not operator.supports_dtype(dtype, "cpu"):
@@ -178,7 +182,7 @@ def score(name, dtype, count=3, seed=0, builds=("plain", "compile")):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for sample in drawn:
-            outcome, reason = _score_sample(name, sample, builds)
+            outcome, reason = _score_sample(name, sample, builds, beside_tvm)
             is_fault = outcome in FAULTS
             results.append(
                 (outcome, f"{reason} | {sample.summary()[:300]}" if is_fault else reason)
@@ -226,6 +230,11 @@ def main():
     parser.add_argument(
         "--only", default="", metavar="REGEX", help="operators whose whole name matches"
     )
+    parser.add_argument(
+        "--beside-tvm",
+        action="store_true",
+        help="count a refused sample as an error if TVM's importer gets it right",
+    )
     parser.add_argument("--workers", type=int)
     parser.add_argument("--json", type=Path, help="write every outcome to this file")
     parser.add_argument(
@@ -253,7 +262,9 @@ def main():
     options = {"count": arguments.samples, "seed": arguments.seed, "builds": arguments.builds}
     scores, faults = {}, 0
     for dtype in arguments.dtypes:
-        run = partial(score, dtype=getattr(torch, dtype), **options)
+        run = partial(
+            score, dtype=getattr(torch, dtype), beside_tvm=arguments.beside_tvm, **options
+        )
         results = scores[f"{dtype} ({arguments.samples} samples)"] = {}
         for name, result in run_isolated(
             run, names, arguments.workers, 60 + 15 * arguments.samples

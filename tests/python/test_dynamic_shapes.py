@@ -272,3 +272,13 @@ def test_assertions_on_data(how):
     for bad, text in {-3: "at least 0", 4: "assertion|must be", 9: "nine is unlucky"}.items():
         with pytest.raises((RuntimeError, ValueError), match=text):
             run(torch.tensor(bad))
+
+
+def test_tensor_split_where_a_tensor_says():
+    def split(x, places):
+        return torch.tensor_split(x, places, 1)
+
+    x = torch.randn(3, 6)
+    run = trd.compile(split, (x, torch.tensor([1, 4])))
+    for places in map(torch.tensor, ([1, 4], [0, 6], [3, 3], [4, 2], [-2, 9])):
+        assert_matches(run(x, places), split(x, places))

@@ -15,7 +15,7 @@ from ..dtypes import HALVES, SUPPORTED
 from ..errors import Refusal, Refused, Unsupported
 from ..symbolic import SYMBOLIC
 from ..tir.scalar import Scalar, Size, all_of
-from .conformance import conform, require_supported
+from .conformance import bind_offsets, conform, require_supported
 from .division import float_division, integer_division
 from .emitter import Emitter
 from .promotion import Promotion, promoted_dtype
@@ -262,7 +262,9 @@ class BaseTranslator(Emitter):
         self._decomposing.append(target)
         try:
             self.require_new_guards()
-            return self.walk(graph, self._retrieve(node.all_input_nodes))
+            results = self.walk(graph, self._retrieve(node.all_input_nodes))
+            bind_offsets(self, node.meta.get("val"), recorded(graph.graph.output_node().args[0]))
+            return results
         except Unsupported as error:
             raise type(error)(declined or str(error)) from error
         finally:

@@ -6,6 +6,7 @@ import sympy
 import torch
 from tvm import ir, relax, tirx
 
+from ..capture.program import leaves
 from ..dtypes import SUPPORTED, tvm_name
 from ..errors import TranslationError, Unsupported
 from ..symbolic import SYMBOLIC
@@ -53,6 +54,16 @@ def bind_symbol(t: "BaseTranslator", recorded: Any, actual: Scalar, what: str) -
         t.checks.require(value <= upper, f"{what} must be at most {high}", "ValueError")
     if isinstance(value, ir.Var) and lower is not None and not t.checks.conditional:
         t.symbols.assume_range(value, lower, upper)
+
+
+def bind_offsets(t: "BaseTranslator", recorded: Any, decomposed: Any) -> None:
+    """A view that starts where the data says has one symbol for that in each of two graphs."""
+    for outer, inner in zip(leaves(recorded), leaves(decomposed)):
+        if isinstance(outer, torch.Tensor) and isinstance(outer.storage_offset(), torch.SymInt):
+            offset = inner.storage_offset()
+            if isinstance(offset, int) or t.symbols.knows(offset.node.expr):
+                value = t.symbols.value(offset)
+                bind_symbol(t, outer.storage_offset(), value, "the offset of a view")
 
 
 def _differ(t: "BaseTranslator", a: Size, b: Size) -> bool:
