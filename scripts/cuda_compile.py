@@ -2,6 +2,7 @@
 """Compiles the sweep, the edge values and the zoo to device code. It needs nvcc, and no GPU.
 
 Without a driver TVM calls no CUDA compiler, so a successful `relax.build` alone proves little.
+Each module's source is also run on the CPU, by `cuda_emulator.py`, and compared with eager.
 """
 
 import argparse
@@ -9,17 +10,23 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
+import torch
 from tvm import relax
 from tvm.target import Target
 
 import torch_relax_div as trd
+from cuda_emulator import emulate
 from device_cases import CASES
+from device_check import differences, outcome
 from isolation import Died, run_isolated
+from torch_relax_div.errors import failed_check
 
 ARCHITECTURES = ["sm_80", "sm_90"]
 PIPELINES = ["plain", "ours"]
+STEPS = ["compile", "emulate"]
 
 
 def cuda_source(mod, pipeline, architecture):
@@ -55,15 +62,34 @@ def inexact_instructions(ptx):
     return {name for name in found if not re.match(r"cvt\..*\.[su]\d+\.f32$|setp\.(nan|num)", name)}
 
 
-def _check(job):
+def emulated_differences(case, mod, pipeline):
+    run, found = emulate(mod, pipeline), []
+    for args, expected in zip(case.calls, case.expected()):
+        found += differences(outcome(_with_our_errors(run), args), expected, case.is_exact)
+    return found
+
+
+def _with_our_errors(run):
+    def call(*args):
+        try:
+            return run(*args)
+        except RuntimeError as error:
+            raise failed_check(error) or error from None
+
+    return call
+
+
+def _check(steps, job):
     name, pipeline = job
     try:
-        mod = trd.from_exported_program(CASES[name]().export())
-        sources = {
-            architecture: cuda_source(mod, pipeline, architecture) for architecture in ARCHITECTURES
-        }
-        for source in set(sources.values()):
-            compile_to_ptx(source, [a for a in ARCHITECTURES if sources[a] == source])
+        case = CASES[name]()
+        mod = trd.from_exported_program(case.export())
+        if "compile" in steps:
+            sources = {x: cuda_source(mod, pipeline, x) for x in ARCHITECTURES}
+            for source in set(sources.values()):
+                compile_to_ptx(source, [x for x in ARCHITECTURES if sources[x] == source])
+        if "emulate" in steps and (wrong := emulated_differences(case, mod, pipeline)):
+            return f"WRONG in outputs {wrong}"
     except Exception as error:
         return f"{type(error).__name__}: {str(error).strip()[:400]}"
     return None
@@ -71,22 +97,23 @@ def _check(job):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="^(sweep|edges|guards|zoo)", metavar="REGEX")
+    parser.add_argument("--only", default="^(sweep|edges|fused|guards|zoo)", metavar="REGEX")
     parser.add_argument("--pipelines", nargs="+", choices=PIPELINES, default=PIPELINES)
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     arguments = parser.parse_args()
     jobs = [
         (name, x) for x in arguments.pipelines for name in CASES if re.search(arguments.only, name)
     ]
-    _check(("guards", "ours"))  # Loads everything once, before forking.
+    torch.set_num_threads(1)
+    check = partial(_check, arguments.steps)
+    check(("guards", "ours"))  # Loads everything once, before forking.
     failures = 0
-    for job, failure in run_isolated(_check, jobs, timeout=600):
+    for job, failure in run_isolated(check, jobs, timeout=600):
         failures += failure is not None
         print(
-            *job, failure.reason if isinstance(failure, Died) else failure or "compiles", flush=True
+            *job, failure.reason if isinstance(failure, Died) else failure or "passes", flush=True
         )
-    print(
-        f"{len(jobs) - failures} of {len(jobs)} modules compile for {' and '.join(ARCHITECTURES)}"
-    )
+    print(f"{len(jobs) - failures} of {len(jobs)} modules pass")
     return int(bool(failures))
 
 

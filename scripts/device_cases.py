@@ -11,12 +11,14 @@ from torch.export import Dim
 
 import benchmark_cases
 import dtype_sweep
+from device_check import outcome
 from torch_relax_div.dtypes import FLOATS, INTEGERS, tvm_name
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "python"))
 import zoo
 from edge_values import all_pairs, edges, family, survivable
 from function_module import Function
+from harness import strided
 from zoo_support import register_grouped_mm
 
 register_grouped_mm()
@@ -29,6 +31,13 @@ class Case:
     dynamic_shapes: Any = None
     is_exact: bool = False
     is_timed: bool = False
+
+    def expected(self):
+        """Eager's outcome of each call. Strided inputs keep it on its exact scalar path."""
+        with torch.no_grad():
+            return [
+                outcome(self.module, map(strided, x) if self.is_exact else x) for x in self.calls
+            ]
 
     def export(self):
         return torch.export.export(self.module, self.calls[0], dynamic_shapes=self.dynamic_shapes)
@@ -62,6 +71,36 @@ def guards():
     return Case(Function(lambda table, a, b: table[a // b]), calls, is_exact=True)
 
 
+def beside_products(dtype):
+    """TVM vectorises what it fuses with a product, and its vectors of narrow types are fragile."""
+
+    def program(a, b, c, wide):
+        def beside(product, other):
+            narrowed = (product % 100).to(dtype)
+            return [product * other, torch.where(other > 0, product, 1), narrowed, product > other]
+
+        image, weight = a.T.reshape(1, 64, 4, 8), b.T.reshape(48, 64, 1, 1)
+        return (
+            beside(a @ b, c),
+            beside((a + 1) @ b, c[0]),
+            beside(a[:1] @ b, c[:1]),
+            beside(torch.conv2d(image, weight), c.reshape(1, 48, 4, 8)),
+            ((a + 2) @ b).abs().clamp(max=99).to(dtype),
+            (a + 5) @ b > c,
+            torch.where(c > 0, (a + 6) @ b, 1),
+            (a + 3) @ b + c,
+            (a + 4) @ b + c.float().neg()[0],
+            (a[:, :48] * c[0]).sum(1),
+            (a[:, :1] * c).sum(0),
+            (wide * b.flatten()[:1024]).sum(1),
+        )
+
+    generator = torch.Generator().manual_seed(0)
+    shapes = (32, 64), (64, 48), (32, 48), (64, 1024)
+    a, b, c, wide = (torch.randint(-2, 3, shape, generator=generator) for shape in shapes)
+    return Case(Function(program), [(a.float(), b.float(), c.to(dtype), wide.to(dtype))])
+
+
 def model(name):
     case = zoo.MODELS[name]()
     return Case(case.module, list(filter(None, (case.args, case.other_args))), case.dynamic_shapes)
@@ -78,7 +117,11 @@ SWEEP = {
     for powers in (False, True)
 }
 EDGES = {f"edges {tvm_name(dtype)}": partial(edge_values, dtype) for dtype in (*INTEGERS, *FLOATS)}
+FUSED = {
+    f"fused {tvm_name(dtype)}": partial(beside_products, dtype)
+    for dtype in (torch.bool, *INTEGERS, *FLOATS)
+}
 ZOO = {f"zoo {name}": partial(model, name) for name in zoo.MODELS}
 TIMED = {f"time {name}": partial(timed, name) for name in benchmark_cases.SUITES["division"]}
 PRETRAINED = {f"time {name}": partial(timed, name) for name in benchmark_cases.SUITES["models"]}
-CASES = SWEEP | EDGES | {"guards": guards} | ZOO | TIMED
+CASES = SWEEP | EDGES | FUSED | {"guards": guards} | ZOO | TIMED

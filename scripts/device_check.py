@@ -21,7 +21,7 @@ from torch.utils import _pytree as pytree
 import torch_relax_div as trd
 
 
-def _outcome(function, args):
+def outcome(function, args):
     try:
         return [x.cpu() for x in pytree.tree_leaves(function(*args))]
     except (RuntimeError, IndexError) as error:
@@ -36,7 +36,6 @@ def _outcome(function, args):
 
 def build(folder, target, only, pretrained):
     import device_cases
-    from harness import strided
 
     folder.mkdir(parents=True, exist_ok=True)
     cases, index = device_cases.CASES | (device_cases.PRETRAINED if pretrained else {}), {}
@@ -50,11 +49,7 @@ def build(folder, target, only, pretrained):
             calls = [[x[:4096].clone() if x.ndim == 1 else x for x in case.calls[0]]]
             torch.save((calls, [list(x.shape) for x in case.calls[0]]), stem.with_suffix(".pt"))
         else:
-            expected = [
-                _outcome(case.module, map(strided, args) if case.is_exact else args)
-                for args in case.calls
-            ]
-            torch.save((case.calls, expected), stem.with_suffix(".pt"))
+            torch.save((case.calls, case.expected()), stem.with_suffix(".pt"))
         if "grouped" not in name:  # Its custom operator is not there to load without transformers.
             torch.export.save(exported, stem.with_suffix(".pt2"))
         index[name] = {"stem": stem.name, "is_exact": case.is_exact, "is_timed": case.is_timed}
@@ -62,7 +57,7 @@ def build(folder, target, only, pretrained):
     print(f"the bundle is {sum(file.stat().st_size for file in folder.iterdir()) / 1e6:.1f} MB")
 
 
-def _differences(actual, expected, is_exact):
+def differences(actual, expected, is_exact):
     """The positions of the outputs that differ."""
     if isinstance(actual, str) or isinstance(expected, str):
         return [] if actual == expected else [actual if isinstance(actual, str) else "no error"]
@@ -132,15 +127,15 @@ def run(folder, inductor):
                     for x, shape in zip(calls[0], expected)
                 ]
             ]
-            expected = [_outcome(torch.export.load(stem.with_suffix(".pt2")).module(), calls[0])]
+            expected = [outcome(torch.export.load(stem.with_suffix(".pt2")).module(), calls[0])]
         wrong, unlike_device = [], []
         for args, wanted in zip(calls, expected):
             args = [x.to(device) for x in args]
-            actual = _outcome(compiled, args)
-            wrong += _differences(actual, wanted, entry["is_exact"])
+            actual = outcome(compiled, args)
+            wrong += differences(actual, wanted, entry["is_exact"])
             # On a GPU, eager answers a bad index by killing the context.
             if eager is not None and not isinstance(wanted, str):
-                unlike_device += _differences(actual, _outcome(eager, args), entry["is_exact"])
+                unlike_device += differences(actual, outcome(eager, args), entry["is_exact"])
         failures += bool(wrong)
         note = f"; eager on {device} differs in outputs {unlike_device}" if unlike_device else ""
         print(

@@ -25,6 +25,7 @@ from tvm import relax
 from tvm.relax.frontend import torch as tvm_importer
 
 import torch_relax_div as trd
+from cuda_emulator import emulate
 from isolation import Died, run_isolated
 from torch_relax_div.dtypes import HALVES
 
@@ -82,6 +83,8 @@ BUILDS = {
         relax.build(trd.from_exported_program(ep), "llvm"), inputs
     ),
     "compile": lambda ep, inputs: pytree.tree_leaves(trd.compile(ep)(*inputs)),
+    "cuda_plain": lambda ep, inputs: emulate(trd.from_exported_program(ep), "plain")(*inputs),
+    "cuda": lambda ep, inputs: emulate(trd.from_exported_program(ep), "ours")(*inputs),
     "tvm": lambda ep, inputs: _run_executable(
         relax.build(tvm_importer.from_exported_program(ep), "llvm"), inputs
     ),

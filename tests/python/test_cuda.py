@@ -1,7 +1,5 @@
 """CUDA output is compiled by the real compiler and inspected. Nothing here needs a GPU."""
 
-import os
-import shutil
 import subprocess
 import sys
 
@@ -16,10 +14,8 @@ import op_coverage
 import torch_relax_div as trd
 from cuda_compile import ARCHITECTURES, PIPELINES, compile_to_ptx, cuda_source, inexact_instructions
 from harness import Function, translate
+from marks import needs_nvcc
 
-needs_nvcc = pytest.mark.skipif(
-    not shutil.which("nvcc") and "CI" not in os.environ, reason="nvcc is not on the path"
-)
 without_gpu = pytest.mark.skipif(
     torch.cuda.is_available(), reason="tests what happens without a GPU"
 )

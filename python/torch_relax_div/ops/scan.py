@@ -1,5 +1,6 @@
 """Running sums, products and extrema."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -26,7 +27,8 @@ def scan(
                 running.set(combine(running.value, load(source, at)))
                 code.store(result, at, running.value)
 
-    return t.procedure("scan", write, [x], [(shape, dtype_of(x))])[0]
+    algorithm = ("running_sum", axis) if combine is operator.add else None
+    return t.procedure("scan", write, [x], [(shape, dtype_of(x))], algorithm)[0]
 
 
 def _cumulative(
@@ -56,8 +58,8 @@ def _log_add_exp(a: Scalar, b: Scalar) -> Scalar:
     return select(same_infinity, a, high + libm("log1p", tirx.exp(low - high)))
 
 
-converter(aten.cumsum.default)(partial(_cumulative, 0, lambda a, b: a + b))
-converter(aten.cumprod.default)(partial(_cumulative, 1, lambda a, b: a * b))
+converter(aten.cumsum.default)(partial(_cumulative, 0, operator.add))
+converter(aten.cumprod.default)(partial(_cumulative, 1, operator.mul))
 converter(aten.logcumsumexp.default, aten._logcumsumexp.default)(
     partial(_cumulative, float("-inf"), _log_add_exp)
 )

@@ -64,7 +64,8 @@ def _merge_sort(t: Translator, keys: Tensor) -> Tensor:
                     code.store(order, [*lane, i], load(spare, [*lane, i]))
                 run.set(run.value * 2)
 
-    return t.procedure("merge_sort", write, [keys], [(shape, torch.int64)] * 2)[0]
+    results = [(shape, torch.int64)] * 2
+    return t.procedure("merge_sort", write, [keys], results, ("merge_sort", len(outer)))[0]
 
 
 def _smallest(t: Translator, keys: Tensor, count: int) -> Tensor:
@@ -83,7 +84,8 @@ def _smallest(t: Translator, keys: Tensor, count: int) -> Tensor:
             with code.when(slot.value < count):
                 code.store(order, [*lane, slot.value], i)
 
-    return t.procedure("smallest", write, [keys], [([*outer, count], torch.int64)])[0]
+    results = [([*outer, count], torch.int64)]
+    return t.procedure("smallest", write, [keys], results, ("smallest", len(outer)))[0]
 
 
 def _sorted(

@@ -204,6 +204,8 @@ def from_order_key(key: Scalar) -> Scalar:
 
 def round_to_bfloat16(value: Scalar) -> Scalar:
     """A float32 rounded to bfloat16's precision. TVM drops a plain cast between fused kernels."""
-    bits = tirx.reinterpret("uint32", select(is_nan(value), math.nan, value))
+    # GPU schedules copy `value` into each of its uses, so there are as few as can be.
+    bits = tirx.reinterpret("uint32", value)
     odd = (bits >> like(bits, 16)) & like(bits, 1)
-    return tirx.reinterpret("float32", (bits + like(bits, 0x7FFF) + odd) & ~like(bits, 0xFFFF))
+    rounded = tirx.reinterpret("float32", (bits + like(bits, 0x7FFF) + odd) & ~like(bits, 0xFFFF))
+    return select((bits & like(bits, 0x7FFFFFFF)) > like(bits, 0x7F800000), math.nan, rounded)

@@ -14,9 +14,10 @@ from ..errors import Refused
 from ..symbolic import Symbols
 from ..tir import scalar
 from ..tir.code import Buffer, buffer
-from ..tir.function import OPAQUE, LaneCode, collect, prim_func
+from ..tir.function import ALGORITHM, ONLY_ENDS_FUSION, OPAQUE, LaneCode, collect, prim_func
 from ..tir.scalar import Scalar, Size, index
 from .checks import Checks
+from .fusion import Epilogues
 from .values import (
     Operand,
     Tensor,
@@ -32,7 +33,7 @@ from .values import (
 )
 
 _ENDS_INLINING = re.compile(r"call_tir|matmul|conv|norm|softmax|\.(sum|prod|max|min)$")
-_MOST_INLINED_LOADS = 128
+_MOST_INLINED_LOADS = 64
 
 
 def _simplifier_mishandles(value: bool | int | float, dtype: torch.dtype) -> bool:
@@ -69,15 +70,14 @@ class Emitter:
         self.symbols = Symbols()
         self.checks = Checks(self, enabled=True)
         self.zero_padded: dict[Tensor, tuple[Tensor, list[int]]] = {}  # As `F.pad`'s arguments.
+        self._epilogues = Epilogues(self)
         self._inlined_loads: dict[Tensor, int] = {}  # In a tensor's expression, were it inlined.
 
-    def emit(self, expression: Any) -> Tensor:
-        result = self.block_builder.emit(expression)
-        if (
-            isinstance(expression, ir.Call)
-            and isinstance(expression.op, ir.Op)
-            and not _ENDS_INLINING.search(expression.op.name)
-        ):
+    def emit(self, expression: Any, kernel: tirx.PrimFunc | None = None) -> Tensor:
+        if not (isinstance(expression, ir.Call) and isinstance(expression.op, ir.Op)):
+            return self.block_builder.emit(expression)
+        result = self._epilogues.emit(expression, kernel)
+        if not _ENDS_INLINING.search(expression.op.name):
             self._inlined_loads[result] = sum(
                 self._inlined_loads.get(x, 1) for x in expression.args
             )
@@ -97,10 +97,16 @@ class Emitter:
         function, sizes = prim_func(inputs, outputs, body, attrs)
         types = [relax.TensorType(list(out.ty.shape), out.ty.dtype) for out in outputs]
         callee = self.block_builder.add_func(function, name)
-        result = self.emit(relax.call_tir(callee, [*tensors, *sizes], types))
+        result = self.emit(relax.call_tir(callee, [*tensors, *sizes], types), function)
         return [result] if len(types) == 1 else [self.emit(result[i]) for i in range(len(types))]
 
-    def kernel(self, name: str, describe: Callable[..., Any], *tensors: Tensor) -> Tensor:
+    def kernel(
+        self,
+        name: str,
+        describe: Callable[..., Any],
+        *tensors: Tensor,
+        attrs: dict[str, Any] | None = None,
+    ) -> Tensor:
         """Emits the tensor expression that `describe` builds from stand-ins for `tensors`."""
         inputs = [
             te.placeholder(list(x.ty.shape.values), str(x.ty.dtype), f"input{i}")
@@ -114,9 +120,8 @@ class Emitter:
         # GPU schedules inline by copying expressions. That would bind a `Let` variable twice, and
         # grows exponentially along a chain of kernels that read their operands more than once.
         is_opaque = size > _MOST_INLINED_LOADS or bool(collect(function.body, tirx.Let))
-        (result,) = self._call(
-            name, tensors, list(function.params), function.body, OPAQUE if is_opaque else {}
-        )
+        attrs = attrs or (OPAQUE if is_opaque else {})
+        (result,) = self._call(name, tensors, list(function.params), function.body, attrs)
         self._inlined_loads[result] = 1 if is_opaque else size
         return result
 
@@ -139,19 +144,29 @@ class Emitter:
 
         return self.generate(name, shape, element, *tensors)
 
+    def unfused(self, x: Tensor) -> Tensor:
+        """A copy, across which TVM's pipelines fuse nothing. Ours do."""
+
+        def describe(source: Any) -> Any:
+            return compute(shape_of(x), lambda position: source(*position), "unfused")
+
+        return self.kernel("unfused", describe, x, attrs=OPAQUE | {ONLY_ENDS_FUSION: True})
+
     def procedure(
         self,
         name: str,
         write: Callable[..., None],
         tensors: Sequence[Tensor],
         results: Sequence[tuple[Sequence[Size], torch.dtype]],
+        algorithm: tuple[str, int] | None = None,
     ) -> list[Tensor]:
         """A kernel with control flow: `write(code, *inputs, *outputs)` fills in a `LaneCode`."""
         inputs = [buffer(shape_of(x), str(x.ty.dtype), f"input{i}") for i, x in enumerate(tensors)]
         outputs = [buffer(s, tvm_name(d), f"output{i}") for i, (s, d) in enumerate(results)]
         code = LaneCode(inputs, outputs)
         write(code, *inputs, *outputs)
-        return self._call(name, tensors, [*inputs, *outputs], code.root(), OPAQUE)
+        attrs = {**OPAQUE, ALGORITHM: list(algorithm)} if algorithm else OPAQUE
+        return self._call(name, tensors, [*inputs, *outputs], code.root(), attrs)
 
     # Creation
 

@@ -3,12 +3,13 @@
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.s_tir import dlight
 from tvm.target import Target
 
-from ...tir.function import collect, with_root_body
-from ...tir.scalar import index, product
+from ...tir.function import ONLY_ENDS_FUSION, collect, rewrite, with_root_body
+from ...tir.scalar import index, product, static
 
 _THREADS = 256
 _ELEMENTS_PER_THREAD = 4  # With one, too few loads are in flight to fill the memory bus.
@@ -27,13 +28,39 @@ class Pointwise(dlight.base.ScheduleRule):
         remaining = dlight.base.try_inline(schedule, dlight.analysis.normalize_prim_func(schedule))
         if len(remaining) != 1:
             return None
-        loop = schedule.fuse(*schedule.get_loops(remaining[0].block_rv))
-        block, step, thread = schedule.split(loop, [None, _ELEMENTS_PER_THREAD, _THREADS])
-        schedule.reorder(block, thread, step)
-        schedule.bind(block, "blockIdx.x")
+        block = remaining[0].block_rv
+        *outer, last = schedule.get_loops(block)
+        length = static(schedule.get(last).extent)
+        if isinstance(length, int) and length % _ELEMENTS_PER_THREAD == 0:
+            last, step = schedule.split(last, [None, _ELEMENTS_PER_THREAD])
+            loop = schedule.fuse(*outer, last)
+            _move_in_vectors(schedule, block, loop)  # First: TVM would drop the split's guard.
+            group, thread = schedule.split(loop, [None, _THREADS])
+        else:
+            loop = schedule.fuse(*outer, last)
+            group, step, thread = schedule.split(loop, [None, _ELEMENTS_PER_THREAD, _THREADS])
+            schedule.reorder(group, thread, step)
+        schedule.bind(group, "blockIdx.x")
         schedule.bind(thread, "threadIdx.x")
         schedule.unroll(step)
         return schedule
+
+
+def _move_in_vectors(schedule: s_tir.Schedule, block: Any, loop: Any) -> None:
+    """A thread loads and stores its elements at once, and computes them one by one."""
+    statement = schedule.get(block)
+    store, copies = statement.body, []
+    loads = collect(store.value, ir.TensorLoad)
+    for number, region in enumerate(statement.reads):
+        own = [x for x in loads if x.source.same_as(region.source)]
+        is_like_result = tvm_ffi.structural_equal(region.source.ty.shape, store.buffer.ty.shape)
+        if is_like_result and all(tvm_ffi.structural_equal(x.indices, store.indices) for x in own):
+            copies.append(schedule.cache_read(block, number, "local"))
+            schedule.compute_at(copies[-1], loop, preserve_unit_loops=True)
+    copies.append(schedule.cache_write(block, 0, "local"))
+    schedule.reverse_compute_at(copies[-1], loop, preserve_unit_loops=True)
+    for copy in copies:
+        schedule.vectorize(schedule.get_loops(copy)[-1])
 
 
 class Tolerant(dlight.base.ScheduleRule):
@@ -54,6 +81,36 @@ class Tolerant(dlight.base.ScheduleRule):
             RuntimeError,
         ):
             return None
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+class AllowFusion:
+    """`ScalarBools` makes the translator's guard against vectors of bools needless."""
+
+    def transform_function(
+        self, function: tirx.PrimFunc, _module: tvm.IRModule, _context: Any
+    ) -> tirx.PrimFunc:
+        is_guard = ONLY_ENDS_FUSION in function.attrs
+        return function.without_attr("op_pattern") if is_guard else function
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+class ScalarBools:
+    """TVM's CUDA source takes two bytes for each bool of a vector, also in memory."""
+
+    def transform_function(
+        self, function: tirx.PrimFunc, _module: tvm.IRModule, _context: Any
+    ) -> tirx.PrimFunc:
+        def unrolled(loop: Any) -> Any:
+            if loop.kind != tirx.ForKind.VECTORIZED:
+                return loop
+            buffers = [x.source for x in collect(loop, ir.TensorLoad)]
+            buffers += [x.buffer for x in collect(loop, tirx.BufferStore)]
+            if all(str(x.ty.dtype) != "bool" for x in buffers):
+                return loop
+            return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.UNROLLED, loop.body)
+
+        return function.with_body(rewrite(function.body, tirx.For, unrolled))
 
 
 @tirx.transform.prim_func_pass(opt_level=0)
