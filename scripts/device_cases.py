@@ -101,6 +101,27 @@ def beside_products(dtype):
     return Case(Function(program), [(a.float(), b.float(), c.to(dtype), wide.to(dtype))])
 
 
+def around_products_and_sums():
+    """What TVM would fuse with them, and then fail to schedule."""
+
+    def program(a, b):
+        return (
+            (a @ b)[:1],
+            ((a + 1) @ b)[:, :7] * 2,
+            ((a + 2) @ b).expand(3, -1, -1),
+            (a + 3) @ b + b[:2, None],
+            ((a + 4) @ b).T,
+            (a[:1] @ b)[0, :5],
+            (a[:1] @ (b + 1)) + b,
+            a.var(1),
+            (a * a[:, :1]).sum(1),
+            (a - a.amax(0)).mean(0),
+            (a * b[:, 0]).sum(1),
+        )
+
+    return Case(Function(program), [(torch.randn(32, 64), torch.randn(64, 48))])
+
+
 def model(name):
     case = zoo.MODELS[name]()
     return Case(case.module, list(filter(None, (case.args, case.other_args))), case.dynamic_shapes)
@@ -120,7 +141,7 @@ EDGES = {f"edges {tvm_name(dtype)}": partial(edge_values, dtype) for dtype in (*
 FUSED = {
     f"fused {tvm_name(dtype)}": partial(beside_products, dtype)
     for dtype in (torch.bool, *INTEGERS, *FLOATS)
-}
+} | {"fused shapes": around_products_and_sums}
 ZOO = {f"zoo {name}": partial(model, name) for name in zoo.MODELS}
 TIMED = {f"time {name}": partial(timed, name) for name in benchmark_cases.SUITES["division"]}
 PRETRAINED = {f"time {name}": partial(timed, name) for name in benchmark_cases.SUITES["models"]}

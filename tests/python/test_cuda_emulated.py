@@ -31,7 +31,9 @@ def assert_emulates(function, calls, dynamic_shapes=None, **comparison):
 
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
-@pytest.mark.parametrize("name", ["guards", "edges int8", "edges float32", "fused bool"])
+@pytest.mark.parametrize(
+    "name", ["guards", "edges int8", "edges float32", "fused bool", "fused shapes"]
+)
 def test_a_device_case(name, pipeline):
     case = device_cases.CASES[name]()
     assert not emulated_differences(case, trd.from_exported_program(case.export()), pipeline)

@@ -14,10 +14,10 @@ from ..errors import Refused
 from ..symbolic import Symbols
 from ..tir import scalar
 from ..tir.code import Buffer, buffer
-from ..tir.function import ALGORITHM, ONLY_ENDS_FUSION, OPAQUE, LaneCode, collect, prim_func
+from ..tir.function import ALGORITHM, OPAQUE, LaneCode, collect, prim_func
 from ..tir.scalar import Scalar, Size, index
 from .checks import Checks
-from .fusion import Epilogues
+from .fusion import FusionGuard
 from .values import (
     Operand,
     Tensor,
@@ -70,13 +70,13 @@ class Emitter:
         self.symbols = Symbols()
         self.checks = Checks(self, enabled=True)
         self.zero_padded: dict[Tensor, tuple[Tensor, list[int]]] = {}  # As `F.pad`'s arguments.
-        self._epilogues = Epilogues(self)
+        self._fusion = FusionGuard(self)
         self._inlined_loads: dict[Tensor, int] = {}  # In a tensor's expression, were it inlined.
 
     def emit(self, expression: Any, kernel: tirx.PrimFunc | None = None) -> Tensor:
         if not (isinstance(expression, ir.Call) and isinstance(expression.op, ir.Op)):
             return self.block_builder.emit(expression)
-        result = self._epilogues.emit(expression, kernel)
+        result = self._fusion.emit(expression, kernel)
         if not _ENDS_INLINING.search(expression.op.name):
             self._inlined_loads[result] = sum(
                 self._inlined_loads.get(x, 1) for x in expression.args
@@ -144,13 +144,11 @@ class Emitter:
 
         return self.generate(name, shape, element, *tensors)
 
-    def unfused(self, x: Tensor) -> Tensor:
-        """A copy, across which TVM's pipelines fuse nothing. Ours do."""
-
+    def copy(self, name: str, x: Tensor, attrs: dict[str, Any]) -> Tensor:
         def describe(source: Any) -> Any:
-            return compute(shape_of(x), lambda position: source(*position), "unfused")
+            return compute(shape_of(x), lambda position: source(*position), name)
 
-        return self.kernel("unfused", describe, x, attrs=OPAQUE | {ONLY_ENDS_FUSION: True})
+        return self.kernel(name, describe, x, attrs=attrs)
 
     def procedure(
         self,
@@ -200,9 +198,7 @@ class Emitter:
 
     def owned(self, x: Tensor) -> Tensor:
         """`x`, or a copy if it is a constant: a caller may write to what it is handed."""
-        if constant_value(x) is None:
-            return x
-        return self.generate("copy", shape_of(x), lambda position, source: source(*position), x)
+        return x if constant_value(x) is None else self.copy("copy", x, {})
 
     # Views
 

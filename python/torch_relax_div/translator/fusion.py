@@ -1,63 +1,109 @@
-"""Keeps bool tensors out of the kernels that TVM's own pipeline makes of products and sums.
+"""Ends fusion where TVM's own CUDA pipeline would get a product or a sum wrong.
 
-Its CUDA schedule vectorises those, and its CUDA source takes two bytes for each bool of a vector.
+- Its schedules vectorise both, and its CUDA source takes two bytes for each bool of a vector.
+- A product's schedule fails on an epilogue that slices or broadcasts the product.
+- A sum's schedule fails if it takes a broadcast operand for the vector of a matrix-vector product.
 """
 
 import re
 from typing import TYPE_CHECKING, Any
 
-from tvm import s_tir, tirx
+from tvm import ir, relax, s_tir, tirx
 
-from ..tir.function import collect, substitute
-from .values import Tensor, is_tensor
+from ..tir.function import INJECTIVE, ONLY_ENDS_FUSION, OPAQUE, collect, substitute
+from ..tir.scalar import static
+from .values import Tensor, is_tensor, shape_of
 
 if TYPE_CHECKING:
     from .emitter import Emitter
 
 _PRODUCT = re.compile(r"matmul|conv")
 _SUM = re.compile(r"\.(sum|mean)$")
-_MOVES = re.compile(r"reshape|permute_dims|concat|take")  # No part of a product's epilogue.
 _ROWS = re.compile(r"norm|softmax|\.(sum|mean|prod|max|min)$")  # Nothing fuses through these.
+_MOVES = re.compile(r"reshape|permute_dims|concat|take")  # No part of a product's epilogue.
 
 
-def _is_bool(x: Any) -> bool:
-    return is_tensor(x) and x.ty.dtype is not None and str(x.ty.dtype) == "bool"
+def _has_sizes(x: Any) -> bool:
+    return is_tensor(x) and isinstance(x.ty.shape, relax.ShapeExpr)
 
 
-def _has_one_reduction(kernel: tirx.PrimFunc | None) -> bool:
+def _is_bool(x: Tensor) -> bool:
+    return str(x.ty.dtype) == "bool"
+
+
+def _is_one_value(x: Tensor) -> bool:
+    return all(isinstance(size, int) and size == 1 for size in shape_of(x))
+
+
+def _reductions(kernel: tirx.PrimFunc | None) -> int:
     blocks = [] if kernel is None else collect(kernel.body, s_tir.SBlock)
-    return sum(block.init is not None for block in blocks) == 1
+    return sum(block.init is not None for block in blocks)
 
 
-class Epilogues:
-    """Follows the elementwise chains that start at a product, and those that start at bools."""
+def _reads_in_place(kernel: tirx.PrimFunc, number: int) -> bool:
+    """Whether each element of the result reads the same element of an operand."""
+    operand, written = kernel.params[number], collect(kernel.body, tirx.BufferStore)[-1].indices
+    return all(
+        i.same_as(j) or static(size) == 1
+        for load in collect(kernel.body, ir.TensorLoad)
+        if load.source.same_as(operand)
+        for i, j, size in zip(load.indices, written, operand.ty.shape)
+    )
+
+
+class FusionGuard:
+    """Follows the chains that TVM would fuse, and puts a copy where one must end."""
 
     def __init__(self, t: "Emitter"):
         self._t = t
         self._from_product: set[Tensor] = set()
         self._from_bools: set[Tensor] = set()
+        self._from_broadcast: set[Tensor] = set()
 
     def emit(self, call: Any, kernel: tirx.PrimFunc | None) -> Tensor:
         """`kernel` is the function of a `call_tir`."""
         builder, name = self._t.block_builder, call.op.name
-        operands = list(call.args if kernel is None else call.args[1].fields)
-        bools = [x for x in operands if x in self._from_bools or _is_bool(x)]
         if _PRODUCT.search(name):
             self._from_product.add(result := builder.emit(call))
             return result
-        if kernel is not None and "op_pattern" in kernel.attrs:
+        call = builder.normalize(call)
+        if not _has_sizes(call) or (kernel is not None and "op_pattern" in kernel.attrs):
             return builder.emit(call)
-        if bools and (_SUM.search(name) or _has_one_reduction(kernel)):
-            return builder.emit(self._apart(call, [x for x in bools if not _is_bool(x)]))
+        operands = _operands(call, kernel)
+        if _SUM.search(name) or _reductions(kernel) == 1:
+            fused = [x for x in operands if x in self._from_bools or x in self._from_broadcast]
+            return builder.emit(self._apart(call, fused, OPAQUE | {ONLY_ENDS_FUSION: True}))
+        if _ROWS.search(name) or _reductions(kernel):
+            return builder.emit(call)
+
+        moved = [
+            x
+            for number, x in enumerate(operands)
+            if not self._t.has_shape(x, shape_of(call))
+            or (kernel is not None and not _reads_in_place(kernel, number))
+        ]
         products = [x for x in operands if x in self._from_product and not _MOVES.search(name)]
-        if products and (bools or _is_bool(builder.normalize(call))):
-            call, products = self._apart(call, products), []
+        reads_bools = any(x in self._from_bools or _is_bool(x) for x in operands)
+        if set(products) & set(moved):
+            call, products = self._apart(call, products, INJECTIVE), []
+        elif products and (reads_bools or _is_bool(call)):
+            call, products = self._apart(call, products, INJECTIVE | {ONLY_ENDS_FUSION: True}), []
         result = builder.emit(call)
-        if products and not _ROWS.search(name):
+        if products:
             self._from_product.add(result)
-        elif bools and not _ROWS.search(name):
+        if reads_bools:
             self._from_bools.add(result)
+        is_rearranged = _MOVES.search(name) or "slice" in name
+        broadcasts = not is_rearranged and not all(_is_one_value(x) for x in moved)
+        if broadcasts or any(x in self._from_broadcast for x in operands):
+            self._from_broadcast.add(result)
         return result
 
-    def _apart(self, call: Any, operands: list[Tensor]) -> Any:
-        return substitute(call, {x: self._t.unfused(x) for x in operands})
+    def _apart(self, call: Any, operands: list[Tensor], attrs: dict[str, Any]) -> Any:
+        return substitute(call, {x: self._t.copy("unfused", x, attrs) for x in operands})
+
+
+def _operands(call: Any, kernel: tirx.PrimFunc | None) -> list[Tensor]:
+    arguments = call.args if kernel is None else call.args[1:2]
+    flat = [y for x in arguments for y in (x.fields if isinstance(x, relax.Tuple) else [x])]
+    return [x for x in flat if _has_sizes(x)]

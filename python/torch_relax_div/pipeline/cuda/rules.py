@@ -85,7 +85,7 @@ class Tolerant(dlight.base.ScheduleRule):
 
 @tirx.transform.prim_func_pass(opt_level=0)
 class AllowFusion:
-    """`ScalarBools` makes the translator's guard against vectors of bools needless."""
+    """`ScalarBools` and `Tolerant` make some of the translator's guards needless."""
 
     def transform_function(
         self, function: tirx.PrimFunc, _module: tvm.IRModule, _context: Any
