@@ -117,6 +117,9 @@ def around_products_and_sums():
             (a * a[:, :1]).sum(1),
             (a - a.amax(0)).mean(0),
             (a * b[:, 0]).sum(1),
+            a[:30].reshape(2, 15, 64) @ b.T[:2, :, None] + 1,
+            a[:5] @ b[:, 0],
+            torch.conv2d(b[None, :, :1, None], a[:5, :, None, None], a[:5, 0]),
         )
 
     return Case(Function(program), [(torch.randn(32, 64), torch.randn(64, 48))])

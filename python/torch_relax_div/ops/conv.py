@@ -20,10 +20,11 @@ from ._prelude import (
     dtype_of,
     is_empty,
     is_static,
+    numel_of,
     rank_of,
     shape_of,
 )
-from .linalg import require_one_dtype
+from .linalg import product, require_one_dtype
 
 _FORWARD = {1: R.nn.conv1d, 2: R.nn.conv2d, 3: R.nn.conv3d}
 
@@ -42,6 +43,11 @@ def _absorb_padding(t: Translator, x: Tensor, widths: list[int]) -> tuple[Tensor
         return x, widths
     pairs = [*pairs, *[0] * (len(widths) - len(pairs))]  # The last axis comes first.
     return source, [a + b for a, b in zip(widths, pairs[-2::-2] + pairs[::-2])]
+
+
+def _is_one_window(x: Tensor, weight: Tensor, widths: list[int]) -> bool:
+    sizes = shape_of(x), [1, *shape_of(weight)[1:]]
+    return all(map(is_static, sizes)) and sizes[0] == sizes[1] and not any(widths)
 
 
 @converter(aten.convolution.default)
@@ -80,6 +86,10 @@ def convolution(
         result = t.full(shape, 0, wide)
     elif transposed:
         result = _transposed(t, x, weight, shape, stride, widths, dilation, groups)
+    elif groups == 1 and _is_one_window(x, weight, widths):
+        # As a convolution, it would take the CUDA schedule that `product` avoids.
+        columns = t.move_axis(t.reshape(weight, [shape[1], numel_of(x)]), 0, 1)
+        result = t.reshape(t.cast(product(t, t.reshape(x, [1, numel_of(x)]), columns), wide), shape)
     else:
         result = t.assume_shape(t.emit(_FORWARD[rank](x, weight, **options)), shape)
     if bias is not None:

@@ -22,6 +22,7 @@ from ._prelude import (
 )
 
 _LONGEST_FLOAT32_PRODUCT = 16384  # TVM adds the terms one by one, so a longer float32 sum drifts.
+_ROWS_IN_A_BLOCK = 16
 
 
 def require_one_dtype(*tensors: Tensor | None) -> None:
@@ -31,6 +32,18 @@ def require_one_dtype(*tensors: Tensor | None) -> None:
         raise Refused(f"eager PyTorch raises: the operands are {dtypes[0]} and {dtypes[1]}")
     if dtypes[0] is torch.bool:
         raise Refused("eager PyTorch raises: not implemented for 'Bool'")
+
+
+def _matmul(t: Translator, a: Tensor, b: Tensor) -> Tensor:
+    """TVM's CUDA schedule for a matrix times a column writes past a ragged end. A row is safe."""
+    rows = shape_of(a)[-2] if rank_of(a) > 1 else 1
+    is_even = isinstance(rows, int) and (rows == 1 or rows % _ROWS_IN_A_BLOCK == 0)
+    if is_even or (rank_of(b) > 1 and shape_of(b)[-1] != 1):
+        return t.emit(R.matmul(a, b))
+    if rank_of(b) == 1:
+        return t.emit(R.matmul(b, t.move_axis(a, -1, -2)))
+    turned = t.emit(R.matmul(t.move_axis(b, -1, -2), t.move_axis(a, -1, -2)))
+    return t.move_axis(turned, -1, -2)
 
 
 def product(t: Translator, a: Tensor, b: Tensor) -> Tensor:
@@ -46,7 +59,7 @@ def product(t: Translator, a: Tensor, b: Tensor) -> Tensor:
     elif not dtype.is_floating_point:
         wide = torch.promote_types(dtype, torch.int32)
     # Not `out_dtype`: on float16 operands, TVM's default CUDA schedule crashes the build.
-    result = t.emit(R.matmul(t.cast(a, wide), t.cast(b, wide)))
+    result = _matmul(t, t.cast(a, wide), t.cast(b, wide))
     result = t.or_if_empty(result, [depth], 0)
     return t.cast(
         result if dtype.is_floating_point else t.wrapped(result), computation_dtype(dtype)

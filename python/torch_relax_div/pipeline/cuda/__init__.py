@@ -23,7 +23,8 @@ def _tensor_core_dtypes(target: Target) -> list[str]:
 
 def passes(target: Target, lift_params: bool) -> list[Any]:
     gpu = dlight.gpu
-    rules = (gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction())
+    # Not GEMV, which writes past the end of a ragged matrix.
+    rules = (gpu.Matmul(), gpu.Reduction(), gpu.GeneralReduction())
     return [
         *cuda.library_dispatch_passes(target),
         LowerProducts(_tensor_core_dtypes(target)),
