@@ -26,7 +26,6 @@ from torch_relax_div.errors import failed_check
 
 ARCHITECTURES = ["sm_80", "sm_90"]
 PIPELINES = ["plain", "ours"]
-STEPS = ["compile", "emulate"]
 
 
 def cuda_source(mod, pipeline, architecture):
@@ -62,8 +61,8 @@ def inexact_instructions(ptx):
     return {name for name in found if not re.match(r"cvt\..*\.[su]\d+\.f32$|setp\.(nan|num)", name)}
 
 
-def emulated_differences(case, mod, pipeline):
-    run, found = emulate(mod, pipeline), []
+def emulated_differences(case, pipeline, see_source=lambda _: None):
+    run, found = emulate(trd.from_exported_program(case.export()), pipeline, see_source), []
     for args, expected in zip(case.calls, case.expected()):
         found += differences(outcome(_with_our_errors(run), args), expected, case.is_exact)
     return found
@@ -79,16 +78,11 @@ def _with_our_errors(run):
     return call
 
 
-def _check(steps, job):
+def _check(job):
     name, pipeline = job
-    try:
-        case = CASES[name]()
-        mod = trd.from_exported_program(case.export())
-        if "compile" in steps:
-            sources = {x: cuda_source(mod, pipeline, x) for x in ARCHITECTURES}
-            for source in set(sources.values()):
-                compile_to_ptx(source, [x for x in ARCHITECTURES if sources[x] == source])
-        if "emulate" in steps and (wrong := emulated_differences(case, mod, pipeline)):
+    try:  # No pass tells the architectures apart, so one source serves both.
+        assemble = partial(compile_to_ptx, architectures=ARCHITECTURES)
+        if wrong := emulated_differences(CASES[name](), pipeline, assemble):
             return f"WRONG in outputs {wrong}"
     except Exception as error:
         return f"{type(error).__name__}: {str(error).strip()[:400]}"
@@ -99,16 +93,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="^(sweep|edges|fused|guards|zoo)", metavar="REGEX")
     parser.add_argument("--pipelines", nargs="+", choices=PIPELINES, default=PIPELINES)
-    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     arguments = parser.parse_args()
     jobs = [
         (name, x) for x in arguments.pipelines for name in CASES if re.search(arguments.only, name)
     ]
     torch.set_num_threads(1)
-    check = partial(_check, arguments.steps)
-    check(("guards", "ours"))  # Loads everything once, before forking.
+    _check(("guards", "ours"))  # Loads everything once, before forking.
     failures = 0
-    for job, failure in run_isolated(check, jobs, timeout=600):
+    for job, failure in run_isolated(_check, jobs, timeout=600):
         failures += failure is not None
         print(
             *job, failure.reason if isinstance(failure, Died) else failure or "passes", flush=True

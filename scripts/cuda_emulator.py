@@ -103,11 +103,13 @@ def _load(kernels, source):
 
 
 @contextmanager
-def _emulated_kernels():
+def _emulated_kernels(see_source):
     generate = tvm.get_global_func("target.build.cuda")
 
     def replacement(kernels, target):
-        return _load(kernels, generate(kernels, target).inspect_source())
+        source = generate(kernels, target).inspect_source()
+        see_source(source)
+        return _load(kernels, source)
 
     tvm.register_global_func("target.build.cuda", replacement, override=True)
     try:
@@ -116,10 +118,10 @@ def _emulated_kernels():
         tvm.register_global_func("target.build.cuda", generate, override=True)
 
 
-def emulate(mod, pipeline):
+def emulate(mod, pipeline, see_source=lambda _: None):
     """`main` as a function of torch tensors. From now on, TVM's CUDA memory is the CPU's."""
     tvm.register_global_func("device_api.cuda", tvm.get_global_func("device_api.cpu"), True)
-    with _emulated_kernels():
+    with _emulated_kernels(see_source):
         chosen = trd.get_pipeline(TARGET) if pipeline == "ours" else "default"
         executable = relax.build(mod, TARGET, relax_pipeline=chosen)
     main = relax.VirtualMachine(executable.mod, tvm.cuda(), "naive")["main"]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.export import Dim
 
 import benchmark_cases
@@ -125,6 +126,31 @@ def around_products_and_sums():
     return Case(Function(program), [(torch.randn(32, 64), torch.randn(64, 48))])
 
 
+def thin_reductions():
+    """Those of one term, and those that look like a matrix times a vector."""
+
+    def program(x, w):
+        one, image = x[:, :1], x.reshape(2, 3, 5, 4)
+        results = (
+            one @ w[:1],
+            torch.conv2d(image, w[:3, :1, None, None], groups=3),
+            torch.conv2d(image[:, :1], w[:3, :1, None, None]),
+            torch.conv1d(x[None], w[:, None], groups=6),
+            torch.conv1d(x[None], w[:, None], padding=2, groups=6),
+            torch.conv1d(x[None], w[None], stride=2),
+            F.avg_pool2d(image, 1),
+            F.max_pool2d(image, 1),
+            F.interpolate(x[None, None], (6, 7), mode="bilinear", antialias=True),
+            *(f(one, 1) for f in (torch.sum, torch.amax, torch.argmax, torch.logsumexp)),
+            *(f(one, 1) for f in (torch.softmax, torch.log_softmax)),
+            F.layer_norm(one, [1], bias=w[0, :1]),
+            F.scaled_dot_product_attention(x[None], x[None, :1], x[None, :1]),
+        )
+        return [(result / 4 + 1).tanh() for result in results]
+
+    return Case(Function(program), [(torch.randn(6, 20), torch.randn(6, 3))])
+
+
 def model(name):
     case = zoo.MODELS[name]()
     return Case(case.module, list(filter(None, (case.args, case.other_args))), case.dynamic_shapes)
@@ -144,7 +170,7 @@ EDGES = {f"edges {tvm_name(dtype)}": partial(edge_values, dtype) for dtype in (*
 FUSED = {
     f"fused {tvm_name(dtype)}": partial(beside_products, dtype)
     for dtype in (torch.bool, *INTEGERS, *FLOATS)
-} | {"fused shapes": around_products_and_sums}
+} | {"fused shapes": around_products_and_sums, "fused thin": thin_reductions}
 ZOO = {f"zoo {name}": partial(model, name) for name in zoo.MODELS}
 TIMED = {f"time {name}": partial(timed, name) for name in benchmark_cases.SUITES["division"]}
 PRETRAINED = {f"time {name}": partial(timed, name) for name in benchmark_cases.SUITES["models"]}

@@ -202,3 +202,10 @@ def test_the_device_check_in_two_steps_on_the_cpu(tmp_path):
     calls, expected = torch.load(tmp_path / "0.pt")
     torch.save((calls, pytree.tree_map(torch.zeros_like, expected)), tmp_path / "0.pt")
     assert device_check.main(["run", str(tmp_path), "--no-inductor"]) == 1
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_one_source_serves_both_architectures(pipeline):
+    x = torch.ones(80, 80, dtype=torch.float16)
+    mod = translate(lambda x: (x @ x).softmax(1) // 2, [x])
+    assert len({cuda_source(mod, pipeline, name) for name in ARCHITECTURES}) == 1

@@ -12,8 +12,7 @@ from torch.export import Dim
 
 import cuda_emulator
 import device_cases
-import torch_relax_div as trd
-from cuda_compile import PIPELINES, compile_to_ptx, cuda_source, emulated_differences
+from cuda_compile import ARCHITECTURES, PIPELINES, compile_to_ptx, emulated_differences
 from cuda_emulator import emulate
 from harness import assert_matches, translate
 from marks import needs_nvcc
@@ -23,20 +22,19 @@ pytestmark = needs_nvcc
 
 def assert_emulates(function, calls, dynamic_shapes=None, **comparison):
     """Gives the PTX, so that the real compiler has accepted the same source."""
-    mod = translate(function, calls[0], dynamic_shapes)
-    run = emulate(mod, "ours")
+    sources = []
+    run = emulate(translate(function, calls[0], dynamic_shapes), "ours", sources.append)
     for args in calls:
         assert_matches(run(*args), function(*args), **comparison)
-    return compile_to_ptx(cuda_source(mod, "ours", "sm_80"), ["sm_80", "sm_90"])
+    return compile_to_ptx(*sources, ARCHITECTURES)
 
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
 @pytest.mark.parametrize(
-    "name", ["guards", "edges int8", "edges float32", "fused bool", "fused shapes"]
+    "name", ["guards", "edges int8", "edges float32", "fused bool", "fused shapes", "fused thin"]
 )
 def test_a_device_case(name, pipeline):
-    case = device_cases.CASES[name]()
-    assert not emulated_differences(case, trd.from_exported_program(case.export()), pipeline)
+    assert not emulated_differences(device_cases.CASES[name](), pipeline)
 
 
 def whole_numbers(dtype, *shapes):

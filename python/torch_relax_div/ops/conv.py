@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
-from tvm import tirx
+from tvm import te, tirx
 
 from ..tir.scalar import all_of, in_range, index, like
 from ..translator import arithmetic
+from ..translator.emitter import compute
+from ..translator.values import are_ones
 from ._prelude import (
     R,
     Scalar,
@@ -20,11 +22,10 @@ from ._prelude import (
     dtype_of,
     is_empty,
     is_static,
-    numel_of,
     rank_of,
     shape_of,
 )
-from .linalg import product, require_one_dtype
+from .linalg import require_one_dtype
 
 _FORWARD = {1: R.nn.conv1d, 2: R.nn.conv2d, 3: R.nn.conv3d}
 
@@ -43,11 +44,6 @@ def _absorb_padding(t: Translator, x: Tensor, widths: list[int]) -> tuple[Tensor
         return x, widths
     pairs = [*pairs, *[0] * (len(widths) - len(pairs))]  # The last axis comes first.
     return source, [a + b for a, b in zip(widths, pairs[-2::-2] + pairs[::-2])]
-
-
-def _is_one_window(x: Tensor, weight: Tensor, widths: list[int]) -> bool:
-    sizes = shape_of(x), [1, *shape_of(weight)[1:]]
-    return all(map(is_static, sizes)) and sizes[0] == sizes[1] and not any(widths)
 
 
 @converter(aten.convolution.default)
@@ -81,22 +77,52 @@ def convolution(
 
     wide = torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int32)
     x, weight = t.cast(x, wide), t.cast(weight, wide)
-    options = {"strides": stride, "padding": widths, "dilation": dilation, "groups": groups}
     if is_empty(shape_of(x)):
         result = t.full(shape, 0, wide)
     elif transposed:
         result = _transposed(t, x, weight, shape, stride, widths, dilation, groups)
-    elif groups == 1 and _is_one_window(x, weight, widths):
-        # As a convolution, it would take the CUDA schedule that `product` avoids.
-        columns = t.move_axis(t.reshape(weight, [shape[1], numel_of(x)]), 0, 1)
-        result = t.reshape(t.cast(product(t, t.reshape(x, [1, numel_of(x)]), columns), wide), shape)
     else:
-        result = t.assume_shape(t.emit(_FORWARD[rank](x, weight, **options)), shape)
+        result = _forward(t, x, weight, shape, stride, widths, dilation, groups)
     if bias is not None:
         result = arithmetic.add(t, result, t.reshape(t.cast(bias, wide), [shape[1], *[1] * rank]))
     return t.reshape(
         t.cast(result if dtype.is_floating_point else t.wrapped(result), dtype), t.result_shape()
     )
+
+
+def _forward(
+    t: Translator,
+    x: Tensor,
+    weight: Tensor,
+    shape: list[Size],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+) -> Tensor:
+    """Relax's operator, unless TVM's CUDA schedules would take it for a matrix times a vector."""
+    window, per_group = shape_of(weight)[1:], shape[1] // groups
+    loops = sum(not are_ones([size]) for size in (*shape, *window))
+    if loops > 3 or not (are_ones([per_group]) or are_ones([shape[0], *shape[2:]])):
+        options = {"strides": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        return t.assume_shape(t.emit(_FORWARD[len(stride)](x, weight, **options)), shape)
+
+    def describe(image: Any, taps: Any) -> Any:
+        axes = [te.reduce_axis((index(0), index(size)), "k") for size in window]
+        channel, *steps = (axis.var for axis in axes)
+
+        def element(at: list[Scalar]) -> Scalar:
+            moves = zip(at[2:], steps, stride, dilation, padding)
+            pixel = [i * s + k * d - p for i, k, s, d, p in moves]
+            value = image(at[0], at[1] // per_group * window[0] + channel, *pixel)
+            if any(padding):
+                inside = all_of(map(in_range, pixel, shape_of(x)[2:]))
+                value = tirx.if_then_else(inside, value, like(value, 0))
+            return te.sum(value * taps(at[1], channel, *steps), axis=axes)
+
+        return compute(shape, element, "thin_conv")
+
+    return t.kernel("thin_conv", describe, x, weight)
 
 
 def _transposed(
@@ -134,9 +160,8 @@ def _transposed(
     flipped = t.generate(
         "flip_kernel", [shape[1], channels // groups, *kernel], flipped_element, weight
     )
-    return t.assume_shape(
-        t.emit(_FORWARD[len(kernel)](spread, flipped, dilation=dilation, groups=groups)), shape
-    )
+    rank = len(kernel)
+    return _forward(t, spread, flipped, shape, [1] * rank, [0] * 2 * rank, dilation, groups)
 
 
 @converter(aten.conv1d, aten.conv2d, aten.conv3d)

@@ -71,7 +71,7 @@ def with_root_body(root: s_tir.SBlock, body: Statement) -> Statement:
     return s_tir.SBlockRealize([], True, block)
 
 
-def _regions(buffers: Iterable[Buffer]) -> list[Any]:
+def first_elements(buffers: Iterable[Buffer]) -> list[Any]:
     """Names the buffers that a block touches. dlight accepts only regions of one element."""
     first = ir.Range(index(0), index(1))
     return [tirx.BufferRegion(item, [first] * len(item.ty.shape)) for item in buffers]
@@ -99,7 +99,7 @@ class LaneCode(Code):
         yield [axis.var for axis in axes[: len(extents)]]
         self._phases += 1
         # A lane may read what it has written, but TVM would not bind a block that said so.
-        reads, writes = _regions(self._inputs), _regions(self._outputs)
+        reads, writes = first_elements(self._inputs), first_elements(self._outputs)
         block = s_tir.SBlock(axes, reads, writes, f"phase{self._phases}", self.finish())
         loops = [tirx.Var("i", "int64") for _ in domain]
         body = s_tir.SBlockRealize(loops, True, block)

@@ -17,7 +17,7 @@ from ..tir.code import Buffer, buffer
 from ..tir.function import ALGORITHM, OPAQUE, LaneCode, collect, prim_func
 from ..tir.scalar import Scalar, Size, index
 from .checks import Checks
-from .fusion import FusionGuard
+from .fusion import FusionGuard, unlike_matrix_vector, without_single_terms
 from .values import (
     Operand,
     Tensor,
@@ -57,7 +57,7 @@ def compute(shape: Sequence[Size], element: Callable[[list[Scalar]], Scalar], na
     """One stage of a kernel. `element` may `share` values, unless it is a reduction."""
 
     def at(*position: Scalar) -> Scalar:
-        return scalar.scope(lambda: tirx.convert(element(list(position))))
+        return scalar.scope(lambda: without_single_terms(tirx.convert(element(list(position)))))
 
     return te.compute([index(size) for size in shape], at, name=name)
 
@@ -120,8 +120,11 @@ class Emitter:
         # GPU schedules inline by copying expressions. That would bind a `Let` variable twice, and
         # grows exponentially along a chain of kernels that read their operands more than once.
         is_opaque = size > _MOST_INLINED_LOADS or bool(collect(function.body, tirx.Let))
+        body = unlike_matrix_vector(function.body)
+        is_opaque |= body is not None
         attrs = attrs or (OPAQUE if is_opaque else {})
-        (result,) = self._call(name, tensors, list(function.params), function.body, attrs)
+        body = function.body if body is None else body
+        (result,) = self._call(name, tensors, list(function.params), body, attrs)
         self._inlined_loads[result] = 1 if is_opaque else size
         return result
 

@@ -3,16 +3,27 @@
 - Its schedules vectorise both, and its CUDA source takes two bytes for each bool of a vector.
 - A product's schedule fails on an epilogue that slices or broadcasts the product.
 - A sum's schedule fails if it takes a broadcast operand for the vector of a matrix-vector product.
+- That matrix-vector schedule writes past the end of a ragged result.
+- A reduction of one term is taken for a map, and what follows is applied to its initial value too.
 """
 
 import re
 from typing import TYPE_CHECKING, Any
 
-from tvm import ir, relax, s_tir, tirx
+from tvm import ir, relax, s_tir, te, tirx
 
-from ..tir.function import INJECTIVE, ONLY_ENDS_FUSION, OPAQUE, collect, substitute
-from ..tir.scalar import static
-from .values import Tensor, is_tensor, shape_of
+from ..tir.code import Statement
+from ..tir.function import (
+    INJECTIVE,
+    ONLY_ENDS_FUSION,
+    OPAQUE,
+    collect,
+    first_elements,
+    rewrite,
+    substitute,
+)
+from ..tir.scalar import Scalar, Size, index, static
+from .values import Tensor, are_ones, is_tensor, shape_of
 
 if TYPE_CHECKING:
     from .emitter import Emitter
@@ -31,10 +42,6 @@ def _is_bool(x: Tensor) -> bool:
     return str(x.ty.dtype) == "bool"
 
 
-def _is_one_value(x: Tensor) -> bool:
-    return all(isinstance(size, int) and size == 1 for size in shape_of(x))
-
-
 def _reductions(kernel: tirx.PrimFunc | None) -> int:
     blocks = [] if kernel is None else collect(kernel.body, s_tir.SBlock)
     return sum(block.init is not None for block in blocks)
@@ -51,6 +58,34 @@ def _reads_in_place(kernel: tirx.PrimFunc, number: int) -> bool:
     )
 
 
+def _terms(product: Any) -> list[Size] | None:
+    """The sizes that a matrix product or a convolution sums over."""
+    if not all(map(_has_sizes, product.args)):
+        return None
+    left, right = map(shape_of, product.args)
+    return left[-1:] if "matmul" in product.op.name else right[1:]
+
+
+def without_single_terms(value: Scalar) -> Scalar:
+    """`value`, unless it is a reduction of one term: then that term, combined with the identity."""
+    if not isinstance(value, te.Reduce) or not are_ones([static(x.dom.extent) for x in value.axis]):
+        return value
+    rule, term = value.combiner, substitute(value.source[0], {x.var: index(0) for x in value.axis})
+    return substitute(rule.result[0], {rule.lhs[0]: rule.identity_element[0], rule.rhs[0]: term})
+
+
+def unlike_matrix_vector(body: Statement) -> Statement | None:
+    """A lone sum over two tensors without the read regions by which that schedule knows it."""
+    block, *others = [x for x in collect(body, s_tir.SBlock) if x.name_hint != "root"]
+    if others or block.init is None or len(block.reads) < 2:
+        return None
+    reads = first_elements(region.source for region in block.reads)
+    hidden = s_tir.SBlock(
+        block.iter_vars, reads, block.writes, block.name_hint, block.body, block.init
+    )
+    return rewrite(body, s_tir.SBlock, lambda x: x if x.init is None else hidden)
+
+
 class FusionGuard:
     """Follows the chains that TVM would fuse, and puts a copy where one must end."""
 
@@ -64,7 +99,10 @@ class FusionGuard:
         """`kernel` is the function of a `call_tir`."""
         builder, name = self._t.block_builder, call.op.name
         if _PRODUCT.search(name):
-            self._from_product.add(result := builder.emit(call))
+            result, terms = builder.emit(call), _terms(call)
+            if terms is not None and are_ones(terms):
+                return self._t.copy("unfused", result, INJECTIVE)
+            self._from_product.add(result)
             return result
         call = builder.normalize(call)
         if not _has_sizes(call) or (kernel is not None and "op_pattern" in kernel.attrs):
@@ -94,7 +132,7 @@ class FusionGuard:
         if reads_bools:
             self._from_bools.add(result)
         is_rearranged = _MOVES.search(name) or "slice" in name
-        broadcasts = not is_rearranged and not all(_is_one_value(x) for x in moved)
+        broadcasts = not is_rearranged and not all(are_ones(shape_of(x)) for x in moved)
         if broadcasts or any(x in self._from_broadcast for x in operands):
             self._from_broadcast.add(result)
         return result

@@ -47,6 +47,10 @@ def is_empty(shape: Sequence[Size]) -> bool:
     return any(isinstance(size, int) and size == 0 for size in shape)
 
 
+def are_ones(sizes: Sequence[Size]) -> bool:
+    return all(isinstance(size, int) and size == 1 for size in sizes)
+
+
 def axis_of(tensor: Tensor, dim: int) -> int:
     """A dim counted from the front. A 0-d tensor takes 0 and -1."""
     return dim % max(rank_of(tensor), 1)
