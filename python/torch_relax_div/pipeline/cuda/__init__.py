@@ -11,7 +11,14 @@ from tvm.target import Target
 from .ieee import ExactFloat32
 from .products import LowerProducts
 from .rows import ShareLongRows
-from .rules import AllowFusion, Pointwise, ScalarBools, SkipEmptyLaunches, Tolerant
+from .rules import (
+    AllowFusion,
+    LeaveUnrollingToNvcc,
+    Pointwise,
+    ScalarBools,
+    SkipEmptyLaunches,
+    Tolerant,
+)
 
 
 def _tensor_core_dtypes(target: Target) -> list[str]:
@@ -42,6 +49,7 @@ def passes(target: Target, lift_params: bool) -> list[Any]:
         ShareLongRows(),
         dlight.ApplyDefaultSchedule(*map(Tolerant, (Pointwise(), *rules)), gpu.Fallback()),
         ScalarBools(),
+        LeaveUnrollingToNvcc(),
         ExactFloat32(),
         SkipEmptyLaunches(),
         *cuda.dataflow_lower_passes(target),

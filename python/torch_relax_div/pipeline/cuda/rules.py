@@ -11,6 +11,7 @@ from tvm.target import Target
 from ...tir.function import ONLY_ENDS_FUSION, collect, rewrite, with_root_body
 from ...tir.scalar import index, product, static
 
+_EXPLICIT = "pragma_unroll_explicit"
 _THREADS = 256
 _ELEMENTS_PER_THREAD = 4  # With one, too few loads are in flight to fill the memory bus.
 
@@ -111,6 +112,23 @@ class ScalarBools:
             return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.UNROLLED, loop.body)
 
         return function.with_body(rewrite(function.body, tirx.For, unrolled))
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+class LeaveUnrollingToNvcc:
+    """Unrolled by TVM, a product takes seconds to simplify and 100 kB of source."""
+
+    def transform_function(
+        self, function: tirx.PrimFunc, _module: tvm.IRModule, _context: Any
+    ) -> tirx.PrimFunc:
+        def implicit(loop: Any) -> Any:
+            if _EXPLICIT not in loop.annotations:
+                return loop
+            header = loop.loop_var, loop.min, loop.extent, loop.kind
+            annotations = {**loop.annotations, _EXPLICIT: tirx.IntImm("int32", 0)}
+            return tirx.For(*header, loop.body, loop.thread_binding, annotations)
+
+        return function.with_body(rewrite(function.body, tirx.For, implicit))
 
 
 @tirx.transform.prim_func_pass(opt_level=0)
