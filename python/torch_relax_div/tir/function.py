@@ -12,6 +12,7 @@ from .scalar import Scalar, Size, index
 
 OPAQUE = {"op_pattern": 8}  # FuseOps leaves such a kernel alone.
 INJECTIVE = {"op_pattern": 2}  # It fuses with what follows, but never with a product.
+SCHEDULED = {"tirx.is_scheduled": True}  # No schedule rule touches it.
 # Attributes by which a pipeline may know a kernel.
 ALGORITHM = "torch_relax_div.algorithm"  # Its name, and the axis along which it works.
 ONLY_ENDS_FUSION = "torch_relax_div.only_ends_fusion"

@@ -7,7 +7,7 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 from ...tir.code import Buffer, Code, buffer, load
-from ...tir.function import prim_func
+from ...tir.function import SCHEDULED, prim_func
 from ...tir.scalar import Scalar, Size, index, like, literal, scope, share, to_bits
 from .graph import Map, Node, Source, is_unit, reshaped
 from .llvm_kernel import imported
@@ -140,5 +140,5 @@ class Kernel:
             whole.store(flag, [0] * len(flag.ty.shape), literal(0, "uint8"))
         whole.emit(imported(self.code.finish(), tensors, self.workspaces))
         buffers = list(inputs.values()), [self.parameters[node] for node in outputs]
-        function, sizes = prim_func(*buffers, whole.finish(), {"tirx.is_scheduled": True})
+        function, sizes = prim_func(*buffers, whole.finish(), SCHEDULED)
         return function, list(inputs), sizes

@@ -11,6 +11,7 @@ from tvm import ir, relax
 
 from ...tir.function import substitute
 from ...tir.scalar import Size, ceil_div, index, product, replaced, static
+from ...translator.values import shape_of
 from .convolutions import convolution
 from .graph import Map, Node, Reduce, Source, reshaped, typical
 from .machine import Machine
@@ -38,10 +39,6 @@ def is_known_tensor(expression: Any) -> bool:
     )
 
 
-def _shape(expression: Any) -> list[Size]:
-    return [static(size) for size in expression.ty.shape.values]
-
-
 class Lifter:
     """The graph of one dataflow block. Equal computations become one node."""
 
@@ -66,7 +63,7 @@ class Lifter:
     def node(self, expression: Any) -> Node:
         if expression in self.values:
             return self.values[expression]
-        shape, dtype, key = _shape(expression), str(expression.ty.dtype), expression
+        shape, dtype, key = shape_of(expression), str(expression.ty.dtype), expression
         if isinstance(expression, ir.GenericConst):
             is_small = product(shape) <= _LARGEST_SHARED_CONSTANT
             key = tvm_ffi.StructuralKey(expression) if is_small else expression.value
@@ -84,7 +81,7 @@ class Lifter:
             node = self._kernel(call.args[0], list(call.args[1].fields), binding.var)
         elif call.op.name in CONTRACTIONS and all(map(is_known_tensor, call.args)):
             operands = [self.node(argument) for argument in call.args]
-            result = _shape(binding.var), str(binding.var.ty.dtype)
+            result = shape_of(binding.var), str(binding.var.ty.dtype)
             node = CONTRACTIONS[call.op.name](self, *operands, call.attrs, *result)
         if node is not None:
             self.values[binding.var] = node
@@ -103,14 +100,14 @@ class Lifter:
             if ir.is_prim_var(parameter):
                 sizes[parameter] = argument
                 continue
-            pairs = zip(parameter.ty.shape, _shape(argument), strict=True)
+            pairs = zip(parameter.ty.shape, shape_of(argument), strict=True)
             sizes.update(
                 {formal: index(size) for formal, size in pairs if isinstance(formal, ir.Var)}
             )
             if argument is not result:
                 operands[parameter] = self.node(argument)
         key = callee, *operands.values(), tvm_ffi.StructuralKey(list(sizes.values()))
-        return self.once(key, partial(self._stages, callee, operands, sizes, _shape(result)))
+        return self.once(key, partial(self._stages, callee, operands, sizes, shape_of(result)))
 
     def _stages(
         self, callee: Any, operands: dict[Any, Node], sizes: dict[Any, Any], shape: list[Size]

@@ -11,6 +11,7 @@ import tvm
 from tvm import ir, tirx
 
 from ...runtime.library import SHARE_THREADS
+from ...tir.function import SCHEDULED
 
 _LAUNCH, _TASK = "torch_relax_div_launch", "torch_relax_div_task"
 _QUEUES = 64  # Further threads share them.
@@ -112,7 +113,7 @@ def _wrapper(name: str, dtypes: list[str], is_packed: bool) -> tirx.PrimFunc:
     call = tirx.call_extern("int32", f"{name}_body", *parameters)
     body = tirx.IfThenElse(tirx.NE(call, 0), tirx.Evaluate(tirx.tvm_throw_last_error()), None)
     function = tirx.PrimFunc(parameters, body, ir.PrimType("void" if is_packed else "int32"))
-    attrs = {"global_symbol": name, "s_tir": True, "tirx.is_scheduled": True}
+    attrs = {"global_symbol": name, "s_tir": True, **SCHEDULED}
     if is_packed:
         function = function.with_body(
             tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(_CODE), function.body)

@@ -9,8 +9,6 @@ from tvm.backend.cuda.op import cuda_func_call
 from ...tir.code import Buffer, Statement
 from ...tir.scalar import Size, index
 
-SCHEDULED = {"tirx.is_scheduled": True}
-
 
 def launch(
     file: str,

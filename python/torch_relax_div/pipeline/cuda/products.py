@@ -8,9 +8,10 @@ from tvm import ir, relax, te, tirx
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
 from ...tir.code import buffer
-from ...tir.function import OPAQUE, prim_func
-from ...tir.scalar import Scalar, all_of, ceil_div, in_range, index, like, product, static
-from .handwritten import SCHEDULED, launch
+from ...tir.function import OPAQUE, SCHEDULED, prim_func
+from ...tir.scalar import Scalar, all_of, ceil_div, in_range, index, like, product
+from ...translator.values import shape_of
+from .handwritten import launch
 
 _TILE, _THREADS = 64, 128  # As in tensor_cores.cuh.
 _FEWEST_ROWS = 16  # Below this, a product only streams its right operand.
@@ -25,10 +26,6 @@ _CONVOLUTIONS = ("relax.nn.conv1d", "relax.nn.conv2d", "relax.nn.conv3d")
 def _operator(expression: Any) -> str:
     is_operator = isinstance(expression, ir.Call) and isinstance(expression.op, ir.Op)
     return expression.op.name if is_operator else ""
-
-
-def _shape(x: Any) -> list[Any]:
-    return [static(size) for size in x.ty.shape.values]
 
 
 def _convolution(image: Any, weight: Any, shape: list[Any], attrs: Any) -> Any:
@@ -66,7 +63,7 @@ class _Rewriter(PyExprMutator):
         tensors = [*call.args, call]
         if not all(isinstance(x.ty.shape, relax.ShapeExpr) for x in tensors):
             return call
-        if any(str(x.ty.dtype) != "float32" or product(_shape(x)) == 0 for x in tensors):
+        if any(str(x.ty.dtype) != "float32" or product(shape_of(x)) == 0 for x in tensors):
             return call
         return self._matmul(call) if name == "relax.matmul" else self._convolution(call)
 
@@ -75,7 +72,7 @@ class _Rewriter(PyExprMutator):
         layouts = attrs.data_layout, attrs.out_layout, attrs.kernel_layout
         if attrs.groups != 1 or layouts != ("NC" + spatial, "NC" + spatial, "OI" + spatial):
             return call
-        shape = _shape(call)
+        shape = shape_of(call)
         if not all(isinstance(size, int) for size in shape[1:]):
             return call
         return self.builder_.call_te(
@@ -92,7 +89,7 @@ class _Rewriter(PyExprMutator):
         a, b = map(self._before_widening, call.args)
         if a.ty.dtype != b.ty.dtype or str(a.ty.dtype) not in ("float16", "bfloat16"):
             a, b = call.args
-        left, right, dtype = _shape(a), _shape(b), str(a.ty.dtype)
+        left, right, dtype = shape_of(a), shape_of(b), str(a.ty.dtype)
         if dtype not in self._precisions or min(len(left), len(right)) < 2:
             return call
         batch = right[:-2]
@@ -103,7 +100,7 @@ class _Rewriter(PyExprMutator):
             return call
         inputs, result = (
             [buffer(left, dtype), buffer(right, dtype)],
-            buffer(_shape(call), "float32"),
+            buffer(shape_of(call), "float32"),
         )
         body = launch(
             "tensor_cores.cuh",

@@ -7,9 +7,9 @@ import tvm
 from tvm import ir, tirx
 
 from ...tir.code import Statement
-from ...tir.function import ALGORITHM, with_root_body
+from ...tir.function import ALGORITHM, SCHEDULED, with_root_body
 from ...tir.scalar import product, static
-from .handwritten import SCHEDULED, launch
+from .handwritten import launch
 
 _THREADS = 256  # `ROW_THREADS` in rows.cuh.
 _SHORTEST_ROW = {"merge_sort": 64, "smallest": 1024, "running_sum": 1024}
