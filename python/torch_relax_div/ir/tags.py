@@ -54,6 +54,11 @@ class AwaitsBias(Tag):
     """Rounds a product to 16 bits. A bias is added to the operand, as eager rounds only once."""
 
 
+@dataclass(frozen=True)
+class AwaitsCorrection(Tag):
+    """Rounds a float64 variance or deviation. `unbiased` scales the operand, likewise."""
+
+
 def tag_of(kernel: tirx.PrimFunc) -> Tag | None:
     if _KEY not in kernel.attrs:
         return None

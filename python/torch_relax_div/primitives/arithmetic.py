@@ -9,7 +9,7 @@ import torch
 from tvm import relax, tirx
 
 from ..ir.scalar import Scalar, is_nan, like, negate, select
-from ..ir.tags import AwaitsBias, tag_of
+from ..ir.tags import AwaitsBias
 from ..ir.values import Tensor, dtype_of, is_tensor
 from .lowering import Lowering, Rule, as_in_tvm, in_float32, lowers
 
@@ -49,15 +49,11 @@ def _integer(
     )
 
 
-def _unrounded(e: Lowering, x: Tensor) -> Tensor:
-    made = e.kernel_of(e.definition(x))
-    return made[1][0] if made and isinstance(tag_of(made[0]), AwaitsBias) else e.widen(x)
-
-
 @binary("add")
 def add(e: Lowering, _call: Any, a: Tensor, b: Tensor) -> Tensor:
     if dtype_of(a).is_floating_point:
-        return e.cast(e.elementwise("add", operator.add, _unrounded(e, a), e.widen(b)), dtype_of(a))
+        terms = e.widen(e.unrounded(a, AwaitsBias)), e.widen(b)
+        return e.cast(e.elementwise("add", operator.add, *terms), dtype_of(a))
     return _integer(e, "add", operator.add, a, b)
 
 

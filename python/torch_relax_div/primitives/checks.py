@@ -7,20 +7,17 @@ So they raise from an exported library too, and until then a function stays one 
 - `check(*flags)` is the impure form, for a check that must come before what follows it.
 """
 
-import types
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from tvm import ir, relax, tirx
-from tvm.relax.script import parser
 
 from ..ir.scalar import Scalar, index
 from ..ir.values import Tensor, constant
+from .own_operators import call_own, define
 
 _NOTHING, _TOKEN = relax.TupleType([]), relax.TensorType([], "uint8")
-_NAMESPACE = "torch_relax_div"
 
 
 def branch(builder: relax.BlockBuilder, emit: Callable[[], Any]) -> Any:
@@ -35,11 +32,6 @@ def branch(builder: relax.BlockBuilder, emit: Callable[[], Any]) -> Any:
 
 def _builtin(name: str, arguments: list[Any], result: Any = _NOTHING) -> Any:
     return relax.Call(relax.ExternFunc(f"vm.builtin.{name}"), arguments, ty_args=[result])
-
-
-def _call(name: str, *arguments: Any, messages: Sequence[str]) -> Any:
-    attrs = ir.make_node("ir.DictAttrs", messages=list(messages))
-    return relax.Call(ir.Op.get(f"relax.{_NAMESPACE}.{name}"), list(arguments), attrs)
 
 
 def _broken(condition: Scalar) -> Any:
@@ -59,14 +51,14 @@ def failing_unless(condition: Scalar, message: str) -> Any:
 
 
 def require(condition: Scalar, message: str) -> Any:
-    return _call("require", _broken(condition), messages=[message])
+    return call_own("require", _broken(condition), messages=[message])
 
 
 def check(value: Tensor | None, flags: Sequence[Tensor], messages: Sequence[str]) -> Any:
     """Each message has a flag. Two or more are followed by a bool that says whether any is set."""
     if value is None:
-        return _call("check", *flags, messages=messages)
-    return _call("checked", value, *flags, messages=messages)
+        return call_own("check", *flags, messages=list(messages))
+    return call_own("checked", value, *flags, messages=list(messages))
 
 
 def _raise_if_set(
@@ -101,32 +93,22 @@ def _gradient(_var: Any, call: Any, gradient: Any, _builder: Any) -> list[Any]:
     return [gradient, *map(relax.op.grad.no_grad, call.args[1:])]
 
 
-_OPERATORS: dict[str, dict[str, Any]] = {
-    "require": {
-        "FPurity": True,
-        "FInferType": lambda _call, _: _TOKEN,
-        "FLowerBuiltin": lambda _, call: _raising(call.args[0], call.attrs["messages"][0], _TOKEN),
-    },
-    "checked": {
-        "FPurity": True,
-        "FInferType": lambda call, _: call.args[0].ty,
-        "FLowerBuiltin": _lower_checked,
-        "FPrimalGradient": _gradient,
-    },
-    "check": {
-        "FPurity": False,
-        "FInferType": lambda _call, _: _NOTHING,
-        "FLowerBuiltin": lambda builder, call: _raise_if_set(
-            builder, call.args, call.attrs["messages"]
-        ),
-    },
-}
-for _name, _attributes in _OPERATORS.items():
-    for _key, _value in _attributes.items():
-        ir.register_op_attr(f"relax.{_NAMESPACE}.{_name}", _key, _value)
-# So that TVMScript parses what it prints.
-setattr(
-    parser,
-    _NAMESPACE,
-    types.SimpleNamespace(**{x: partial(_call, x) for x in _OPERATORS}),
+define(
+    "require",
+    FPurity=True,
+    FInferType=lambda _call, _: _TOKEN,
+    FLowerBuiltin=lambda _, call: _raising(call.args[0], call.attrs["messages"][0], _TOKEN),
+)
+define(
+    "checked",
+    FPurity=True,
+    FInferType=lambda call, _: call.args[0].ty,
+    FLowerBuiltin=_lower_checked,
+    FPrimalGradient=_gradient,
+)
+define(
+    "check",
+    FPurity=False,
+    FInferType=lambda _call, _: _NOTHING,
+    FLowerBuiltin=lambda builder, call: _raise_if_set(builder, call.args, call.attrs["messages"]),
 )

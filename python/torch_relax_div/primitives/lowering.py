@@ -12,6 +12,7 @@ from ..ir import scalar
 from ..ir.function import substitute
 from ..ir.kernels import breaks_reshape_analysis, unlike_copy
 from ..ir.scalar import Scalar
+from ..ir.tags import Tag, tag_of
 from ..ir.values import Tensor, constant, dtype_of, has_sizes, is_tensor, literal_value
 from .fusion import GuardedEmitter
 from .marks import Scope
@@ -33,6 +34,11 @@ def _is_safe_literal(value: bool | int | float | None, dtype: torch.dtype) -> bo
         return abs(value) < torch.iinfo(dtype).max
     is_printed = dtype is not torch.float64 or scalar.prints_exactly(value)
     return is_printed and torch.finfo(dtype).tiny <= abs(value) < math.inf
+
+
+def _reaches(source: Tensor, x: Tensor) -> bool:
+    """Whether what `x` was made from is in scope wherever `x` is."""
+    return isinstance(x, relax.DataflowVar) or not isinstance(source, relax.DataflowVar)
 
 
 class Lowering(GuardedEmitter):
@@ -93,6 +99,13 @@ class Lowering(GuardedEmitter):
 
         return self.pointwise(name, apply, *tensors)
 
+    def unrounded(self, x: Tensor, tag: type[Tag]) -> Tensor:
+        """What a kernel with that tag rounded to `x`, if this block can still see it; or `x`."""
+        made = self.kernel_of(self.definition(x))
+        if made and isinstance(tag_of(made[0]), tag) and _reaches(made[1][0], x):
+            return made[1][0]
+        return x
+
     def wrapped(self, x: Tensor) -> Tensor:
         """An integer result that may have overflowed."""
         return self.elementwise("wrapped", lambda value: value, x, hidden=True)
@@ -123,7 +136,10 @@ def _with_plain_arguments(e: Lowering, call: Any) -> Any:
     def plain(x: Any) -> Any:
         item = e.definition(x)
         whole = e.definition(item.tuple_value) if isinstance(item, relax.TupleGetItem) else None
-        return whole.fields[item.index] if isinstance(whole, relax.Tuple) else x
+        if not isinstance(whole, relax.Tuple):
+            return x
+        field = whole.fields[item.index]
+        return field if _reaches(field, x) and _reaches(field, item.tuple_value) else x
 
     return relax.Call(call.op, list(map(plain, call.args)), call.attrs)
 

@@ -11,9 +11,11 @@ from tvm import relax, te
 from ..ir import scalar
 from ..ir.emitter import Emitter, compute
 from ..ir.scalar import Scalar, Size, ceil_div, index, product, select
+from ..ir.tags import AwaitsCorrection
 from ..ir.values import Operand, Tensor, dtype_of, is_empty, rank_of, shape_of
 from ..ir.windows import zero_outside
 from .lowering import Lowering, in_float32, lowers
+from .own_operators import NAMESPACE, call_own, define
 
 R = relax.op
 
@@ -141,11 +143,33 @@ def _spread(e: Lowering, call: Any, x: Tensor, *, root: bool) -> Tensor:
     # Like torch, this works in float64, where the squares of float32 values do not overflow.
     wide = dtype_of(x) if e.traits.has_float64 is False else torch.float64
     variance = e.reshape(moments(e, x, _axes(call), wide)[1], shape_of(call))
-    return e.cast(e.emit(R.sqrt(variance)) if root else variance, dtype_of(x))
+    spread = e.emit(R.sqrt(variance)) if root else variance
+    if wide is dtype_of(x):
+        return spread
+    return e.pointwise(
+        "round", lambda v: v.astype("float32"), spread, attrs=AwaitsCorrection().attrs()
+    )
 
 
 lowers("variance")(in_float32(partial(_spread, root=False)))
 lowers("std")(in_float32(partial(_spread, root=True)))
+
+define("unbiased", FPurity=True, FInferType=lambda call, _: call.args[0].ty)
+
+
+def unbiased(spread: Tensor, count: Tensor, correction: float, root: bool) -> Any:
+    """Relax divides by the count. Torch divides by the degrees of freedom, and then rounds."""
+    return call_own("unbiased", spread, count, correction=float(correction), root=root)
+
+
+@lowers(f"{NAMESPACE}.unbiased")
+def _unbiased(e: Lowering, call: Any, spread: Tensor, count: Tensor) -> Tensor:
+    wide = e.unrounded(spread, AwaitsCorrection)
+    terms = e.cast(count, dtype_of(wide))
+    freedom = e.emit(R.nn.relu(e.binary(R.subtract, terms, call.attrs["correction"])))
+    ratio = e.binary(R.divide, terms, freedom)
+    factor = e.emit(R.sqrt(ratio)) if call.attrs["root"] else ratio
+    return e.cast(e.binary(R.multiply, wide, factor), dtype_of(spread))
 
 
 def order_keys(

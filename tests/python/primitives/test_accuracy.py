@@ -102,3 +102,24 @@ def test_a_window_wholly_in_the_padding(dtype):
     x = torch.ones(1, 1, 1, 1, dtype=dtype)
     check(pools, x, exact=True, others=[[x * -math.inf]])
     assert_matches(pools(x)[0], x * -math.inf)
+
+
+@pytest.mark.parametrize("size", [1, 2.0**127])
+def test_an_unbiased_spread_is_rounded_once(size):
+    def spreads(x):
+        return x.std(1), (x / size).var(1), x[:, 1:].std(1)
+
+    x = torch.tensor([[0, 0, 0, 1.75], [0.25, 0.5, 1, 1.5]]) * size
+    for dynamic_shapes in (None, [{1: Dim("n", min=3)}]):
+        check(spreads, x, dynamic_shapes=dynamic_shapes, exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_lowering_does_not_reach_into_an_earlier_block(dtype):
+    def function(x, w):
+        normed = F.batch_norm(x, w[0], w[1].abs())
+        product = F.linear(x, w)
+        count = x.nonzero().shape[0]
+        return product + w[0], normed * 2, x.new_ones(count)
+
+    check(function, *torch.randn(2, 3, 3).to(dtype))

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from ...primitives.reduction import corrected, count_of
+from ...primitives.reduction import corrected, count_of, unbiased
 from ._prelude import (
     R,
-    Size,
     Tensor,
     Translator,
     aten,
@@ -73,19 +72,6 @@ def centre(t: Translator, x: Tensor, axes: list[int]) -> Tensor:
     return corrected(t, rough, t.emit(R.mean(t.binary(R.subtract, x, rough), axes, True)))
 
 
-def _unbiased(t: Translator, spread: Tensor, count: Size, correction: float, root: bool) -> Tensor:
-    """Relax divides by the count. Torch divides by the degrees of freedom, which may be 0."""
-    dtype = dtype_of(spread)
-    terms = t.scalar(count, dtype)
-    freedom = (
-        max(count - correction, 0)
-        if isinstance(count, int)
-        else t.emit(R.nn.relu(t.binary(R.subtract, terms, correction)))
-    )
-    ratio = t.binary(R.divide, terms, freedom)
-    return t.binary(R.multiply, spread, t.emit(R.sqrt(ratio)) if root else ratio)
-
-
 def _spread(
     t: Translator,
     x: Tensor,
@@ -100,7 +86,8 @@ def _spread(
     operator, correction = R.std if root else R.variance, 1 if correction is None else correction
     spread = t.emit(operator(t.widen(rows) if correction else rows, axes, keepdim))
     if correction:
-        spread = _unbiased(t, spread, count_of(rows, axes), correction, root)
+        count = t.scalar(count_of(rows, axes), dtype_of(spread))
+        spread = t.emit(unbiased(spread, count, correction, root))
     spread = t.reshape(t.cast(spread, dtype_of(x)), shape)
     return (
         [spread, t.reshape(t.cast(centre(t, t.widen(rows), axes), dtype_of(x)), shape)]
