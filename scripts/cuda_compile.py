@@ -8,20 +8,18 @@ Each module's source is also run on the CPU, by `cuda_emulator.py`, and compared
 import argparse
 import re
 import sys
-from functools import partial
 
 import torch
 
-from support.cuda_builds import ARCHITECTURES, PIPELINES, compile_to_ptx, emulated_differences
+from support.cuda_builds import PIPELINES, assemble_exactly, emulated_differences
 from support.device_cases import CASES
 from support.isolation import Died, run_isolated
 
 
 def _check(job):
     name, pipeline = job
-    try:  # No pass tells the architectures apart, so one source serves both.
-        assemble = partial(compile_to_ptx, architectures=ARCHITECTURES)
-        if wrong := emulated_differences(CASES[name](), pipeline, assemble):
+    try:
+        if wrong := emulated_differences(CASES[name](), pipeline, assemble_exactly):
             return f"WRONG in outputs {wrong}"
     except Exception as error:
         return f"{type(error).__name__}: {str(error).strip()[:400]}"

@@ -2,6 +2,7 @@
 """Judges generated programs against eager, under plain `relax.build` and under `compile`.
 
 A program is called on its example and on other data; a dynamic one also with other sizes, 1 and 0.
+The CUDA routes run in the emulator, and NVRTC's output for them must hold nothing inexact.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import torch
 
 from support.isolation import Died, run_isolated
 from support.program_generator import generate, shrink
-from support.program_judge import FAULTS, ROUTES, SEVERITY, judge
+from support.program_judge import BUILDS, FAULTS, ROUTES, SEVERITY, judge
 
 _BATCH = 20  # Seeds to a process.
 
@@ -29,7 +30,7 @@ def _judged(seeds, routes, workers):
     """A batch that dies is run again seed by seed."""
     work = partial(_judge_seeds, routes=routes)
     batches, dead = [seeds[at : at + _BATCH] for at in range(0, len(seeds), _BATCH)], []
-    for batch, results in run_isolated(work, batches, workers, 60 + 10 * _BATCH):
+    for batch, results in run_isolated(work, batches, workers, 60 + 15 * _BATCH * len(routes)):
         if isinstance(results, Died):
             dead += [[seed] for seed in batch]
         else:
@@ -57,7 +58,7 @@ def _show_shrunk(seed, routes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs=2, type=int, default=[0, 5000], metavar=("FIRST", "END"))
-    parser.add_argument("--routes", nargs="+", choices=ROUTES, default=ROUTES)
+    parser.add_argument("--routes", nargs="+", choices=BUILDS, default=ROUTES)
     parser.add_argument(
         "--shrink", nargs="+", type=int, metavar="SEED", help="only print these, made small"
     )

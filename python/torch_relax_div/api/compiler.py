@@ -11,14 +11,15 @@ from torch.utils import _pytree as pytree
 from tvm import relax
 from tvm.target import Target, codegen
 
-from ..backends import get_pipeline, resolve_target, target_for_device
+from ..backends import get_pipeline, resolve_target
 from ..backends.cpu.openmp import with_thread_sharing
+from ..backends.cuda.memory import with_borrowed_memory
 from ..frontend import variants
 from ..frontend.capture import module as capture_module
 from ..ir.function import collect
 from ..passes.weights import detach_weights
-from ..runtime import structure
-from ..runtime.library import Native, device_for
+from ..runtime import gpu, structure
+from ..runtime.library import Native
 from ..runtime.module import CompiledModule, Outputs
 from .linking import shared_library
 from .progress import progress
@@ -31,15 +32,23 @@ def _has_dynamic_sizes(module: tvm.IRModule) -> bool:
     return bool(collect([types, [x.ty for f in functions for x in f.params]], tvm.ir.Var))
 
 
+def _kernels(target: Target) -> gpu.Kernels:
+    """TVM compiles them at once if it has found a driver."""
+    has_driver = tvm.get_global_func("ffi.Module.create.cuda", allow_missing=True) is not None
+    return gpu.Kernels(str(target.attrs["arch"]), has_driver)
+
+
 def build(
-    module: tvm.IRModule, target: Target, step: Callable[[str], None] = lambda _: None
+    module: tvm.IRModule,
+    target: Target,
+    device: torch.device,
+    step: Callable[[str], None] = lambda _: None,
 ) -> Native:
     has_dynamic_sizes = _has_dynamic_sizes(module)
     step("generating kernels")
     module, weights = detach_weights(get_pipeline(target)(module))
     host = target if target.kind.name == "llvm" else target.host
-    if host is target:
-        module = with_thread_sharing(module)
+    module = with_thread_sharing(module) if host is target else with_borrowed_memory(module)
     step("compiling kernels")
     # The runtime and `main` check every argument, so each kernel need not check again.
     with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
@@ -49,10 +58,11 @@ def build(
         load=lambda: executable.mod,
         weights=[torch.from_dlpack(weight) for weight in weights],
         export=partial(shared_library, executable),
-        device=device_for("cpu" if host is target else target.kind.name),
+        device=device,
         architecture=triple.partition("-")[0].replace("arm64", "aarch64"),
         features=sorted(map(str, codegen.llvm_get_cpu_features(host))),
         has_dynamic_sizes=has_dynamic_sizes,
+        kernels=None if host is target else _kernels(target),
     )
 
 
@@ -76,28 +86,28 @@ def compile(
     with progress() as step:
         step("exporting")
         export = capture_module.export(model, args, kwargs, dynamic_shapes)
-        target = choose_target(target, export.exported)
         return compile_export(export, model, target, runtime_checks, step)
 
 
-def choose_target(target: Any, exported: ExportedProgram) -> Target:
-    if target is not None:
-        return resolve_target(target)
+def choose_target(target: Any, exported: ExportedProgram) -> tuple[Target, torch.device]:
+    """Also the device that the program will run on."""
     fakes = [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")]
-    gpus = [x.device for x in fakes if isinstance(x, torch.Tensor) and x.is_cuda]
-    return target_for_device(gpus[0] if gpus else torch.device("cpu"))
+    device = next((x.device for x in fakes if isinstance(x, torch.Tensor) and x.is_cuda), None)
+    target = resolve_target("cuda" if target is None and device else target, device)
+    return target, torch.device("cpu") if target.kind.name == "llvm" else device or gpu.current()
 
 
 def compile_export(
     export: capture_module.Export,
     model: Any,
-    target: Target,
+    target: Any,
     runtime_checks: bool = True,
     step: Callable[[str], None] = lambda _: None,
 ) -> CompiledModule:
+    target, device = choose_target(target, export.exported)
     step("translating")
     translation = variants.translate(model, export, runtime_checks)
-    native = build(translation.module, target, step)
+    native = build(translation.module, target, device, step)
     spec = export.exported.call_spec.out_spec
     compiled = CompiledModule(
         native,

@@ -30,7 +30,7 @@ def _compile_part(part: fx.GraphModule, runtime_checks: bool) -> Callable[..., l
     devices = {x.device for x in fakes if isinstance(x, torch.Tensor)} or {torch.device("cpu")}
     device = max(devices, key=lambda device: device.type != "cpu")
     module = ExportedProgramTranslator(runtime_checks=runtime_checks).translate_program(program)
-    library = Library(build(module, target_for_device(device)))
+    library = Library(build(module, target_for_device(device), device))
     is_passed = [
         isinstance(node.meta["val"], torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
         for node in program.user_inputs

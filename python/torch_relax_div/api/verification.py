@@ -77,7 +77,7 @@ def _first_divergence(
     module = translator.translate_program(
         program, lambda _: [translator.env[node] for node in nodes]
     )
-    native = build(module, target)
+    native = build(module, *choose_target(target, exported))
     arguments = _cloned([*inputs, *(weight.tensor for weight in program.state)], native.device)
     results = Library(native)(arguments)
 
@@ -125,7 +125,6 @@ def verify(
         export = capture_module.export(model, args, kwargs, dynamic_shapes)
         eager = capture_module.as_module(model)
     call = pytree.tree_map_only(np.ndarray, torch.tensor, (tuple(args or ()), kwargs or {}))
-    target = choose_target(target, export.exported)
     compiled = compile_export(export, model, target)
     named = dict(eager.named_buffers(remove_duplicate=False))
     named |= eager.named_parameters(remove_duplicate=False)

@@ -7,7 +7,7 @@ import torch
 import tvm
 from tvm.target import Target
 
-from ..runtime.library import NO_GPU
+from ..runtime import gpu
 from . import cpu, cuda
 from .cpu.machine import host_target
 from .phases import as_pass
@@ -15,12 +15,12 @@ from .phases import as_pass
 _PHASES = {"llvm": cpu.phases, "cuda": cuda.phases}
 
 
-def resolve_target(target: Any) -> Target:
-    """None means this processor, and `"cuda"` the GPU that torch has selected."""
+def resolve_target(target: Any, device: torch.device | None = None) -> Target:
+    """None means this processor, and `"cuda"` that GPU, or the one that torch has selected."""
     if target is None:
         return host_target()
     if isinstance(target, str) and target == "cuda":
-        return target_for_device(torch.device("cuda"))
+        return target_for_device(device or gpu.current())
     target = Target(target)
     return target if target.kind.name == "llvm" or target.host else target.with_host("llvm")
 
@@ -32,11 +32,10 @@ def target_for_device(device: torch.device) -> Target:
         raise ValueError(f"there is no pipeline for tensors on {device}")
     if not torch.cuda.is_available():
         raise RuntimeError(
-            f"{NO_GPU}. To build for another machine, name its architecture: "
+            f"{gpu.NO_GPU}. To build for another machine, name its architecture: "
             'target={"kind": "cuda", "arch": "sm_90"}'
         )
-    major, minor = torch.cuda.get_device_capability(device)
-    return Target({"kind": "cuda", "arch": f"sm_{major}{minor}"}, host="llvm")
+    return gpu.target(device)
 
 
 def get_pipeline(

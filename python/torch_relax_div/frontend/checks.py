@@ -104,9 +104,9 @@ class Checks:
         self._pending = []
         if not flags and not tokens:
             return value
-        summary = [self._any_set(flags)] if len(flags) > 1 else []
+        summary = [self._emitter.for_host(self._any_set(flags))] if flags else []
         self.has_impure_data_checks |= value is None
-        operands = [*flags, *summary, *tokens]
+        operands = [*(flags if len(flags) > 1 else []), *summary, *tokens]
         if self.input_sizes and value is not None:
             # Otherwise `Gradient` computes them again, and fails on their symbolic sizes.
             operands = [self._emitter.emit(relax.op.grad.start_checkpoint(x)) for x in operands]

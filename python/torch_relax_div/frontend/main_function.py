@@ -130,7 +130,7 @@ def _as_result(t: BaseTranslator, value: Any) -> Any:
     if isinstance(value, bool | int | float):
         value = literal(value, {bool: "bool", int: "int64", float: "float64"}[type(value)])
     if is_symbolic(value) and kind(value) == "bool":  # The virtual machine would return an int.
-        flag = t.scalar(value, torch.bool)
+        flag = t.for_host(t.scalar(value, torch.bool))
         return t.emit(relax.op.call_pure_packed("vm.builtin.read_if_cond", flag, ty_args=value.ty))
     return t.emit(value) if is_symbolic(value) else t.owned(value)
 

@@ -58,8 +58,8 @@ class Code:
         self.emit(tirx.Bind(variable, value))
         return variable
 
-    def scratch(self, shape: Sequence[Size], dtype: str) -> Buffer:
-        storage = buffer(shape, dtype, "scratch", "local")
+    def scratch(self, shape: Sequence[Size], dtype: str, scope: str = "local") -> Buffer:
+        storage = buffer(shape, dtype, "scratch", scope)
         self.emit(tirx.AllocBuffer(storage))
         return storage
 
@@ -67,7 +67,9 @@ class Code:
         return Cell(self, index(initial))
 
     @contextmanager
-    def loop(self, extent: Size, how: int = tirx.ForKind.SERIAL) -> Iterator[Scalar]:
+    def loop(
+        self, extent: Size, how: int = tirx.ForKind.SERIAL, thread: str | None = None
+    ) -> Iterator[Scalar]:
         if isinstance(extent, int) and extent == 1:
             yield index(0)
             return
@@ -75,7 +77,9 @@ class Code:
         self._blocks.append([])
         yield variable
         body = self.finish()
-        self.emit(tirx.For(variable, index(0), index(extent), how, body))
+        axis = thread and tirx.IterVar(None, variable, tirx.IterVar.ThreadIndex, thread)
+        how = tirx.ForKind.THREAD_BINDING if thread else how
+        self.emit(tirx.For(variable, index(0), index(extent), how, body, axis))
 
     @contextmanager
     def grid(self, extents: Sequence[Size]) -> Iterator[list[Scalar]]:

@@ -18,7 +18,7 @@ from .kernels import (
 )
 from .scalar import Scalar, Size, index
 from .symbolic import Symbols
-from .tags import Tag
+from .tags import ForHost, Tag
 from .values import (
     Operand,
     Tensor,
@@ -139,6 +139,11 @@ class Emitter:
 
     def copy(self, x: Tensor, attrs: dict[str, Any] | None = None) -> Tensor:
         return self.pointwise("copy", lambda value: value, x, attrs=attrs)
+
+    def for_host(self, x: Tensor) -> Tensor:
+        """Integers for a branch or a builtin to read, once the device has finished them."""
+        # TVM would replace a plain copy with a view.
+        return self.pointwise("for_host", lambda v: v | v, x, attrs=OPAQUE | ForHost().attrs())
 
     def procedure(
         self,

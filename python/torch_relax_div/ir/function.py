@@ -60,6 +60,10 @@ def prim_func(
     return s_tir.renew_defs(function), sizes
 
 
+def in_root(body: Statement) -> Statement:
+    return s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
+
+
 def with_root_body(root: s_tir.SBlock, body: Statement) -> Statement:
     """A kernel's outermost block around another body."""
     buffers = root.alloc_buffers, root.match_buffers
@@ -106,4 +110,4 @@ class LaneCode(Code):
         self.emit(body)
 
     def root(self) -> Statement:
-        return s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", self.finish()))
+        return in_root(self.finish())

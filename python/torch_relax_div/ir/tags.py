@@ -50,6 +50,16 @@ class ErrorFlag(Tag):
 
 
 @dataclass(frozen=True)
+class Scatter(Tag):
+    """Copies its first operand, and then makes one store at each step of each lane."""
+
+
+@dataclass(frozen=True)
+class ForHost(Tag):
+    """Copies a value that the host is about to read."""
+
+
+@dataclass(frozen=True)
 class AwaitsBias(Tag):
     """Rounds a product to 16 bits. A bias is added to the operand, as eager rounds only once."""
 

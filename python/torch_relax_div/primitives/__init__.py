@@ -7,6 +7,7 @@ from . import arithmetic as arithmetic
 from . import attention as attention
 from . import casts as casts
 from . import checks as checks
+from . import cuda as cuda
 from . import division as division
 from . import functions as functions
 from . import mixed_precision as mixed_precision

@@ -2,14 +2,13 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from tvm import relax, tirx
 
 from ..dtypes import HALVES
 from ..ir import scalar
-from ..ir.scalar import Scalar, like, select, share
+from ..ir.scalar import Scalar, select, share
 from ..ir.values import Tensor, constant_value, dtype_of
 from .arithmetic import binary
 from .lowering import Lowering
@@ -31,16 +30,6 @@ def _integer_division(e: Lowering, divide: Callable[..., Scalar], a: Tensor, b: 
     return e.where(is_minus_one, e.emit(R.negative(a)), result)
 
 
-def _quotient(e: Lowering, a: Scalar, b: Scalar) -> Scalar:
-    """Correctly rounded, even under fast math, which would truncate 148 / 37 to 3.
-
-    A float64 quotient of float32 values rounds to the float32 one, and LLVM removes the widening.
-    """
-    if e.traits.approximates and scalar.kind(a) == "float32":
-        return (a.astype("float64") / b.astype("float64")).astype("float32")
-    return a / b
-
-
 def _wrong_sign(remainder: Scalar, divisor: Scalar) -> Scalar:
     return ((remainder < 0) & (divisor > 0)) | ((remainder > 0) & (divisor < 0))
 
@@ -51,20 +40,20 @@ def _remainder(a: Scalar, b: Scalar) -> Scalar:
     return select(_wrong_sign(remainder, b), remainder + b, remainder)
 
 
-def _floor_divide(e: Lowering, a: Any, b: Any, step: Callable[..., Any]) -> Any:
+def _floor_divide(a: Any, b: Any, step: Callable[..., Any]) -> Any:
     """Python's `//`. The floor of `a / b` is not it: that makes `1 // 0.1` ten.
 
     `step(function, *values)` applies a scalar function and rounds its result.
     """
 
     def result(x: Scalar, y: Scalar, quotient: Scalar, nearest: Scalar) -> Scalar:
-        plain = _quotient(e, x, y)
+        plain = x / y
         return select(
             y.equal(0), plain, select(quotient.equal(0), scalar.signed_zero(plain), nearest)
         )
 
     remainder = step(tirx.truncmod, a, b)
-    quotient = step(partial(_quotient, e), step(operator.sub, a, remainder), b)
+    quotient = step(operator.truediv, step(operator.sub, a, remainder), b)
     quotient = step(lambda q, r, y: select(_wrong_sign(r, y), q - 1, q), quotient, remainder, b)
     floor = step(tirx.floor, quotient)
     fraction = step(operator.sub, quotient, floor)
@@ -72,23 +61,15 @@ def _floor_divide(e: Lowering, a: Any, b: Any, step: Callable[..., Any]) -> Any:
     return step(result, a, b, quotient, nearest)
 
 
-def _floor_divide_in_one_kernel(e: Lowering, a: Scalar, b: Scalar) -> Scalar:
-    a, b = share(a), share(b)
-    if e.traits.has_gpu_rules and scalar.kind(a) == "float32":
-        # A GPU would flush a subnormal remainder. Scaling both operands leaves the quotient alone.
-        is_tiny = (tirx.abs(b) < 2.0**-60) & (tirx.abs(a) < 2.0**60)
-        scale = share(select(is_tiny, like(a, 2.0**60), 1))
-        a, b = share(a * scale), share(b * scale)
-    return _floor_divide(e, a, b, lambda function, *values: share(function(*values)))
+def _floor_divide_in_one_kernel(a: Scalar, b: Scalar) -> Scalar:
+    return _floor_divide(share(a), share(b), lambda function, *values: share(function(*values)))
 
 
 @binary("divide")
 def divide(e: Lowering, _call: Any, a: Tensor, b: Tensor) -> Tensor:
     if not dtype_of(a).is_floating_point:
         return _integer_division(e, tirx.truncdiv, a, b)
-    return e.cast(
-        e.elementwise("divide", partial(_quotient, e), e.widen(a), e.widen(b)), dtype_of(a)
-    )
+    return e.cast(e.elementwise("divide", operator.truediv, e.widen(a), e.widen(b)), dtype_of(a))
 
 
 @binary("floor_divide")
@@ -97,14 +78,14 @@ def floor_divide(e: Lowering, _call: Any, a: Tensor, b: Tensor) -> Tensor:
     if not dtype.is_floating_point:
         return _integer_division(e, tirx.floordiv, a, b)
     if dtype not in HALVES:
-        return e.pointwise("floor_divide", partial(_floor_divide_in_one_kernel, e), a, b)
+        return e.pointwise("floor_divide", _floor_divide_in_one_kernel, a, b)
 
     def rounded_step(function: Callable[..., Scalar], *values: Tensor) -> Tensor:
         # `share` keeps the steps apart, where TVM would cancel terms between them.
         result = e.pointwise("floor_divide_step", lambda *x: function(*map(share, x)), *values)
         return e.widen(e.cast(result, dtype))
 
-    return e.cast(_floor_divide(e, e.widen(a), e.widen(b), rounded_step), dtype)
+    return e.cast(_floor_divide(e.widen(a), e.widen(b), rounded_step), dtype)
 
 
 @binary("mod")

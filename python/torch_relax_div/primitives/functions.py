@@ -116,6 +116,7 @@ def power(e: Lowering, _call: Any, base: Tensor, exponent: Tensor) -> Tensor:
         return e.cast(_integer_power(e, e.cast(base, wide), e.cast(exponent, wide)), dtype)
     if e.traits.has_libm is False:
         return e.cast(e.pointwise("pow", _portable_power, e.widen(base), e.widen(exponent)), dtype)
-    # CUDA's default `powf` is NaN for any negative base. Fast math leaves float64 alone.
-    operands = (e.cast(x, torch.float64) for x in (base, exponent))
+    operands = (
+        e.cast(x, torch.float64) if e.traits.has_float64 else e.widen(x) for x in (base, exponent)
+    )
     return e.cast(e.pointwise("pow", partial(libm, "pow"), *operands), dtype)

@@ -1,6 +1,5 @@
 """Ends fusion where TVM's schedules would get it wrong. Those for a GPU have these faults:
 
-- They vectorise products and sums, and TVM's CUDA source takes two bytes for each bool of a vector.
 - A product's schedule fails on an epilogue that slices or broadcasts the product.
 - A sum's schedule fails if it takes a broadcast operand for the vector of a matrix-vector product.
 """
@@ -27,13 +26,8 @@ class _Upstream:
     """What TVM would fuse into the kernel that reads a tensor."""
 
     product: bool = False
-    bools: bool = False
     broadcast: bool = False
     loads: int = 1
-
-
-def _is_bool(x: Any) -> bool:
-    return str(x.ty.dtype) == "bool"
 
 
 def _pattern(kernel: tirx.PrimFunc) -> int:
@@ -49,7 +43,6 @@ def _through(kernel: tirx.PrimFunc, operands: Sequence[_Upstream]) -> _Upstream:
     return _Upstream(
         pattern != INJECTIVE["op_pattern"]
         and any(operands[n].product and reads_in_place(kernel, n) for n in numbers),
-        any(operands[n].bools or _is_bool(kernel.params[n]) for n in numbers),
         any(operands[n].broadcast or broadcasts(kernel, n) for n in numbers),
         inlined_loads(kernel, [x.loads for x in operands]) or 1,
     )
@@ -99,17 +92,11 @@ class GuardedEmitter(Emitter):
         return [self.copy(x, barrier) if end else x for x, end in zip(operands, ends)]
 
     def _breaks_sum(self, kernel: tirx.PrimFunc, operand: _Upstream) -> bool:
-        is_risky = operand.broadcast or (operand.bools and self.traits.vectorises_bools)
-        return is_risky and len(reductions(kernel)) == 1 and not is_product(kernel)
+        return operand.broadcast and len(reductions(kernel)) == 1 and not is_product(kernel)
 
     def _is_bad_epilogue(self, kernel: tirx.PrimFunc, operands: Sequence[_Upstream]) -> bool:
-        products = [n for n, x in enumerate(operands) if x.product]
-        if not products:
-            return False
-        has_bools = _through(kernel, operands).bools or _is_bool(kernel.params[-1])
-        moves = not all(reads_in_place(kernel, n) for n in products)
-        is_risky = moves or (has_bools and self.traits.vectorises_bools)
-        return is_risky and _pattern(kernel) < INJECTIVE["op_pattern"]
+        moves = any(x.product and not reads_in_place(kernel, n) for n, x in enumerate(operands))
+        return moves and _pattern(kernel) < INJECTIVE["op_pattern"]
 
     def call_kernel(
         self, name: str, kernel: tirx.PrimFunc, tensors: Sequence[Tensor], *sizes_and_types: Any

@@ -4,10 +4,10 @@ import threading
 from typing import Any
 
 import tvm
-from tvm import ir, relax
+from tvm import ir, relax, tirx
 from tvm.script.parser import ir as parser
 
-from ..ir.function import collect
+from ..ir.function import SCHEDULED, collect
 from ..ir.symbolic import Symbols
 
 _KEY = "torch_relax_div.exact"
@@ -25,6 +25,18 @@ def marked(module: tvm.IRModule) -> tvm.IRModule:
         if isinstance(function, relax.Function):
             module[name] = function.with_attr(_KEY, ir.Op.get(_VALUE))
     return module
+
+
+def carries_mark(module: tvm.IRModule) -> bool:
+    return any(_KEY in (x.attrs or ()) for x in (module, *module.functions.values()))
+
+
+def _leave_mark(builder: relax.BlockBuilder) -> None:
+    """An empty kernel takes the mark to the end of a build, if the module itself has none."""
+    module, name = builder.get(), "torch_relax_div_mark"
+    if carries_mark(module) and _KEY not in (module.attrs or ()) and name not in module:
+        attrs = {"global_symbol": name, "tirx.is_host_func": True, _KEY: ir.Op.get(_VALUE)}
+        builder.add_func(tirx.PrimFunc([], tirx.Evaluate(0)).with_attr(attrs | SCHEDULED), name)
 
 
 def _foreign(functions: list[relax.Function], ours: list[relax.Function]) -> list[relax.Function]:
@@ -69,4 +81,5 @@ class Scope:
         is_new = builder.get_unique_name("torch_relax_div") == "torch_relax_div"
         if is_new or getattr(cls._last, "address", None) != address:
             cls._last.address, cls._last.scope = address, cls(builder.get())
+            _leave_mark(builder)
         return cls._last.scope

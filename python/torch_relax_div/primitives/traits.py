@@ -19,10 +19,8 @@ class Traits:
     # None: perhaps not, so it is used only where float32 has no way to be right.
     has_float64: bool | None = None
     has_libm: bool | None = None  # Likewise.
-    approximates: bool = True  # float32 `/` and `pow` may be compiled with fast math.
     fuses: bool = True  # TVM may fuse kernels, inline them and simplify across them.
     has_gpu_rules: bool = True  # dlight's may schedule them.
-    vectorises_bools: bool = True
     longest_float32_product: int = 4096  # Terms are added one by one, so a longer sum drifts.
     # A back end's own lowerings, by operator. One that returns None leaves the call to ours.
     lowerings: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
@@ -32,9 +30,9 @@ class Traits:
         if target is None:
             return Traits()
         if "cpu" in target.keys:
-            return Traits(has_float64=True, has_libm=True, approximates=False, has_gpu_rules=False)
+            return Traits(has_float64=True, has_libm=True, has_gpu_rules=False)
         is_cuda = target.kind.name == "cuda"
-        return Traits(is_cuda, is_cuda, is_cuda, longest_float32_product=16384)  # float64 is slow.
+        return Traits(is_cuda, is_cuda, longest_float32_product=16384)  # float64 is slow.
 
     @staticmethod
     def current() -> "Traits":

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,7 +18,8 @@ import tvm
 import tvm_ffi
 
 from ..dtypes import tvm_name
-from .library import Native, device_for
+from . import gpu
+from .library import Native
 from .signature import Dimension, Input, Signature
 from .structure import Structure
 
@@ -91,6 +92,8 @@ def write(file: IO[bytes], contents: Contents) -> None:
         "state": [{"name": name, **_describe(x)} for name, x in state.items()],
         "weights": [_describe(x) for x in native.weights],
     }
+    if native.kernels:
+        manifest["gpu"] = dataclasses.asdict(native.kernels)
     library = native.export()
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
@@ -135,15 +138,18 @@ def _read_tensors(archive: zipfile.ZipFile, kind: str, entries: list[Any]) -> li
     return tensors
 
 
-def _open_library(contents: bytes) -> Any:
+def _open_library(contents: bytes, source_for: torch.device | None) -> Any:
     """It is unmapped when the last machine that runs it is gone."""
-    with tempfile.NamedTemporaryFile(prefix="torch_relax_div", suffix=".so") as file:
+    with (
+        tempfile.NamedTemporaryFile(prefix="torch_relax_div", suffix=".so") as file,
+        gpu.target(source_for) if source_for else nullcontext(),
+    ):
         file.write(contents)
         file.flush()
         return tvm_ffi.load_module(file.name, keep_module_alive=False)
 
 
-def read(source: IO[bytes], name: object) -> Contents:
+def read(source: IO[bytes], name: object, device: torch.device | None = None) -> Contents:
     with _reading(name):
         archive = zipfile.ZipFile(source)
         manifest = json.loads(archive.read(_MANIFEST))
@@ -156,11 +162,15 @@ def read(source: IO[bytes], name: object) -> Contents:
         raise ValueError(
             f"{name} was built with TVM {manifest['tvm']}, and TVM {_tvm_series()} is installed"
         )
+    kernels = gpu.Kernels(**manifest["gpu"]) if "gpu" in manifest else None
+    device = device or (gpu.current() if manifest["device"] == "cuda" else torch.device("cpu"))
+    may_hold_source = device.type == "cuda" and not (kernels and kernels.are_compiled)
     native = Native(
-        load=lambda: _open_library(library),
+        load=lambda: _open_library(library, device if may_hold_source else None),
         export=lambda: library,
         weights=[],
-        device=device_for(manifest["device"]),
+        device=device,
+        kernels=kernels,
         **{key: manifest[key] for key in ("architecture", "features", "has_dynamic_sizes")},
     )
     if (obstacle := native.obstacle()) is not None:

@@ -1,11 +1,11 @@
 """Native code, loaded and ready to call from any thread."""
 
 import ctypes
-import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,18 +14,11 @@ import tvm_ffi
 from tvm.runtime.vm import VirtualMachine
 
 from ..errors import failed_check
+from . import gpu
 from .processor import architecture, missing_features
 
 SHARE_THREADS = "torch_relax_div_share_threads"
-NO_GPU = "torch finds no GPU: install an NVIDIA driver and a CUDA build of torch"
 _ALIGNMENT = 64  # TVM's kernels assume it, and crash without it.
-
-
-def device_for(kind: str) -> torch.device:
-    """The device that a program runs on: the CPU, or torch's current GPU."""
-    if kind == "cpu":
-        return torch.device("cpu")
-    return torch.device(kind, torch.cuda.current_device() if torch.cuda.is_available() else 0)
 
 
 def _share_threads(module: Any) -> None:
@@ -42,25 +35,6 @@ def _share_threads(module: Any) -> None:
 def _empty_pool() -> None:
     """Frees the blocks that no tensor uses."""
     tvm_ffi.get_global_func("vm.builtin.memory_manager.clear")()
-
-
-_gpu_lock = threading.Lock()
-_last_streams: dict[torch.device, torch.cuda.Stream] = {}
-
-
-@contextmanager
-def _on_current_stream(device: torch.device) -> Iterator[None]:
-    """TVM's pool reuses memory as soon as a call returns, so calls must not overlap on a GPU."""
-    stream = torch.cuda.current_stream(device)
-    with (
-        _gpu_lock,
-        torch.cuda.device(device),
-        tvm_ffi.use_raw_stream(tvm.cuda(device.index), stream.cuda_stream),
-    ):
-        if _last_streams.setdefault(device, stream) != stream:
-            stream.wait_stream(_last_streams[device])
-            _last_streams[device] = stream
-        yield
 
 
 def _passable(value: Any) -> Any:
@@ -84,6 +58,7 @@ class Native:
     architecture: str
     features: list[str]  # The instruction sets that it may use, by LLVM's names.
     has_dynamic_sizes: bool
+    kernels: gpu.Kernels | None = None
 
     def obstacle(self) -> str | None:
         """Why the code cannot run on this machine, if it cannot."""
@@ -94,33 +69,32 @@ class Native:
                 "the program was built for instructions that this processor lacks "
                 f"({', '.join(missing)}); compile it here, or for a target that it supports"
             )
-        if self.device.type == "cuda" and not torch.cuda.is_available():
-            return NO_GPU
-        if self.device.type == "cuda" and not tvm.cuda().exist:
-            return (
-                "TVM cannot reach the GPU: install the CUDA 13 toolkit and `cuda-bindings`, "
-                "and put libcudart.so.13 on the library path"
-            )
-        return None
+        return gpu.obstacle(self.kernels, self.device) if self.device.type == "cuda" else None
 
 
 class Library:
     def __init__(self, native: Native):
         if (obstacle := native.obstacle()) is not None:
             raise RuntimeError(obstacle)
-        self._module, self.device = native.load(), native.device
-        self.weights = tvm.runtime.convert(
-            [tvm.runtime.from_dlpack(x.to(self.device)) for x in native.weights]
+        self._native, self.device, self._is_gpu = (
+            native,
+            native.device,
+            native.device.type == "cuda",
         )
-        # TVM's pool keeps a block for every size that it has seen. On a GPU, freeing would wait.
-        self._allocator = (
-            "naive" if native.has_dynamic_sizes and self.device.type == "cpu" else "pooled"
-        )
+        # TVM's pool keeps a block for every size that it has seen.
+        self._allocator = "naive" if native.has_dynamic_sizes or self._is_gpu else "pooled"
         if self._allocator == "pooled":  # The pool is the process's, and would keep our blocks.
             weakref.finalize(self, _empty_pool).atexit = False
-        if self.device.type == "cpu":
-            _share_threads(self._module)
-        self._idle = [self._new_main()]  # A virtual machine serves one call at a time.
+        with torch.cuda.device(self.device) if self._is_gpu else nullcontext():
+            self._module = native.load()
+            self.weights = tvm.runtime.convert(
+                [tvm.runtime.from_dlpack(x.to(self.device)) for x in native.weights]
+            )
+            if self._is_gpu:
+                weakref.finalize(self, gpu.release, vars(self)).atexit = False
+            else:
+                _share_threads(self._module)
+            self._idle = [self._new_main()]  # A virtual machine serves one call at a time.
 
     def new_machine(self) -> VirtualMachine:
         device = tvm.device(self.device.type, self.device.index or 0)
@@ -130,14 +104,19 @@ class Library:
         return self.new_machine()["main"]
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
+        if not self._is_gpu:
+            return self._run(arguments)
+        run = gpu.run if self._native.kernels else gpu.run_alone
+        return run(self.device, partial(self._run, arguments))
+
+    def _run(self, arguments: list[Any]) -> list[Any]:
         torch.get_num_threads()  # Torch applies its thread count to a new thread when first asked.
         try:
             main = self._idle.pop()
         except IndexError:
             main = self._new_main()
         try:
-            with _on_current_stream(self.device) if self.device.type == "cuda" else nullcontext():
-                results = main(*map(_passable, arguments), self.weights)
+            results = main(*map(_passable, arguments), self.weights)
         except RuntimeError as error:
             raise failed_check(error) or error from None
         finally:

@@ -94,7 +94,7 @@ class CompiledModule:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._write(contents := io.BytesIO())
-        return _unpickled, (contents.getvalue(),)
+        return _unpickled, (contents.getvalue(), self.device)
 
     def __copy__(self) -> "CompiledModule":
         other = object.__new__(CompiledModule)
@@ -165,5 +165,5 @@ def load(path: str | os.PathLike[str]) -> CompiledModule:
         return _restored(read(file if file.seekable() else io.BytesIO(file.read()), path))
 
 
-def _unpickled(contents: bytes) -> CompiledModule:
-    return _restored(read(io.BytesIO(contents), "the pickled module"))
+def _unpickled(contents: bytes, device: torch.device) -> CompiledModule:
+    return _restored(read(io.BytesIO(contents), "the pickled module", device))

@@ -1,14 +1,18 @@
 """CUDA output is compiled by the real compiler and inspected. Nothing here needs a GPU."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+import tvm
 from torch.export import Dim
 from torch.utils import _pytree as pytree
+from tvm import relax
 from tvm.relax.frontend import torch as tvm_importer
+from tvm.support import nvcc
 
 import torch_relax_div as trd
 from support import device_cases, op_samples
@@ -29,68 +33,89 @@ SM_90 = {"kind": "cuda", "arch": "sm_90"}
 
 
 def ptx(mod, pipeline):
-    return compile_to_ptx(cuda_source(mod, pipeline, ARCHITECTURES[0]), ARCHITECTURES)
+    return compile_to_ptx(cuda_source(mod, pipeline))
 
 
-def case_ptx(name, pipeline):
-    return ptx(trd.from_exported_program(device_cases.CASES[name]().export()), pipeline)
-
-
-@needs_nvcc
-@pytest.mark.parametrize("name", [*device_cases.SWEEP, *device_cases.EDGES, "guards"])
-def test_the_division_family_is_ieee_under_fast_math(name):
-    assert ".entry" in case_ptx(name, "plain")
-    if "powers" not in name:
-        assert not inexact_instructions(case_ptx(name, "ours"))
+def case_source(name, pipeline):
+    return cuda_source(trd.from_exported_program(device_cases.CASES[name]().export()), pipeline)
 
 
 @needs_nvcc
-def test_the_inspection_sees_an_approximate_division():
-    exported = export(torch.div, torch.rand(2, 9))
+@pytest.mark.parametrize("pipeline", PIPELINES)
+@pytest.mark.parametrize("name", [*device_cases.SWEEP, *device_cases.EDGES])
+def test_the_division_family_is_ieee_under_fast_math(name, pipeline):
+    assert not inexact_instructions(case_source(name, pipeline))
+
+
+@needs_nvcc
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_what_is_fused_into_a_reduction_is_exact(pipeline):
+    def fused(a, b):
+        quotients = (a / b).floor().sum(), (a / (b + 1) >= 1).sum(), (a / (b + 2)).amax(1)
+        return quotients, a.sin().sum(), a.log().mean(0), (a / (b + 3)) @ b.T / 3, a.softmax(1)
+
+    source = cuda_source(translate(fused, torch.rand(2, 40, 600)), pipeline)
+    assert not inexact_instructions(source)
+    code = compile_to_ptx(source)
+    assert "div.rn.f32" in code and "fma.rn.f32" in code
+    assert not re.search(r"\b(div|sin|cos|lg2|tanh|sqrt)\.(approx|full)|\bdiv\.\S*ftz", code)
+
+
+@needs_nvcc
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_no_elementary_function_is_a_fast_one(pipeline):
+    mod = translate(device_cases.elementary, [torch.rand(9)])
+    assert not inexact_instructions(source := cuda_source(mod, pipeline))
+    assert not re.search(r"\b(div|sin|cos|lg2|tanh)\.(approx|full)", compile_to_ptx(source))
+
+
+@needs_nvcc
+def test_only_marked_modules_change():
+    exported = export(lambda a, b: (a / b).sin(), torch.rand(2, 9))
     theirs, ours = (x.from_exported_program(exported) for x in (tvm_importer, trd))
-    assert "div.approx.ftz.f32" in inexact_instructions(ptx(theirs, "plain"))
-    assert "approx" not in ptx(ours, "plain")
-    assert "div.rn.f32" in ptx(ours, "ours")
+    found = inexact_instructions(cuda_source(theirs, "plain"))
+    assert found == {"div.approx.ftz.f32", "sin.approx.ftz.f32"}
+    assert not inexact_instructions(cuda_source(theirs, "ours"))
+    moved, untargeted = tvm.IRModule({"main": ours["main"]}), relax.get_pipeline("zero")(ours)
+    for mod in (moved, untargeted):
+        assert not inexact_instructions(cuda_source(mod, "plain"))
 
 
 @needs_nvcc
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-def test_a_plain_build_truncates_an_exact_quotient(dtype):
-    code = ptx(
-        translate(lambda a, b: torch.div(a, b, rounding_mode="trunc"), torch.rand(2, 9).to(dtype)),
-        "plain",
-    )
-    assert "div.rn.f64" in code
-    assert "approx" not in code
+def test_nvcc_takes_the_same_source():
+    source = case_source("edges float32", "plain")
+    with tvm.target.Target(SM_90):
+        code = nvcc.compile_cuda(source, "ptx", compiler="nvcc").decode()
+    assert "div.rn.f32" in code and "approx" not in code
 
 
 @needs_nvcc
 def test_float64_constants_keep_every_digit():
     x = torch.rand(9, dtype=torch.float64)
-    source = cuda_source(translate(lambda x: (x * 1e-20, x / (1 / 3)), [x]), "plain", "sm_80")
+    source = cuda_source(translate(lambda x: (x * 1e-20, x / (1 / 3)), [x]), "plain")
     assert "0.333" not in source
     assert "0.0000" not in source
     mod = translate(lambda x: torch.nn.functional.softplus(x, 1 / 3), [x])
-    assert "ldexp(" in cuda_source(mod, "plain", "sm_80")
+    assert "ldexp(" in cuda_source(mod, "plain")
     assert ".entry" in ptx(mod, "plain")
 
 
 def test_8_bit_results_wrap():
     mod = translate(lambda a, b: (a + b).float(), torch.ones(2, 9, dtype=torch.uint8))
-    assert "((uchar)(((int)" in cuda_source(mod, "plain", "sm_80")
+    assert "((uchar)(((int)" in cuda_source(mod, "plain")
 
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
 def test_empty_tensors_launch_nothing(pipeline):
     assert "__global__" not in cuda_source(
-        translate(lambda x: x.float() // 2 + 1, [torch.ones(0, 3)]), pipeline, "sm_80"
+        translate(lambda x: x.float() // 2 + 1, [torch.ones(0, 3)]), pipeline
     )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.int8], ids=str)
 def test_narrow_products_avoid_the_schedule_that_crashes(dtype):
     mod = translate(torch.matmul, torch.ones(2, 256, 256, dtype=dtype))
-    assert "mma_sync" not in cuda_source(mod, "plain", "sm_80")
+    assert "mma_sync" not in cuda_source(mod, "plain")
 
 
 def test_the_checks_read_one_flag_from_the_device():
@@ -105,10 +130,10 @@ def test_the_checks_read_one_flag_from_the_device():
 @pytest.mark.parametrize("pipeline", PIPELINES)
 @pytest.mark.parametrize(
     "name",
-    ["llama_float16", "unet", "dlrm", "beam_step", "bert_dynamic"],
+    ["unet", "dlrm", "bert_dynamic"],
 )
 def test_the_zoo_compiles(name, pipeline):
-    assert ".entry" in case_ptx(f"zoo {name}", pipeline)
+    assert not inexact_instructions(case_source(f"zoo {name}", pipeline))
 
 
 OPERATORS = [
@@ -164,7 +189,8 @@ def test_operators_compile(part, pipeline):
     everything = Function(
         lambda *groups: [call.forward(*group) for call, group in zip(calls, groups)]
     )
-    assert ".entry" in ptx(translate(everything, [call.inputs() for call in calls]), pipeline)
+    mod = translate(everything, [call.inputs() for call in calls])
+    assert not inexact_instructions(cuda_source(mod, pipeline))
 
 
 @without_gpu

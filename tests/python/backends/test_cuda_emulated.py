@@ -10,12 +10,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.export import Dim
+from tvm.relax.frontend import torch as tvm_importer
 
 from support import cuda_emulator, device_cases
-from support.cuda_builds import ARCHITECTURES, PIPELINES, compile_to_ptx, emulated_differences
+from support.cuda_builds import PIPELINES, compile_to_ptx, emulated_differences
 from support.cuda_emulator import emulate
-from support.harness import assert_matches, translate
+from support.harness import assert_matches, export, translate
 from support.marks import needs_nvcc
+from torch_relax_div.primitives.cuda import launches
 
 pytestmark = needs_nvcc
 
@@ -26,15 +28,41 @@ def assert_emulates(function, calls, dynamic_shapes=None, exact=False):
     run = emulate(translate(function, calls[0], dynamic_shapes), "ours", sources.append)
     for args in calls:
         assert_matches(run(*args), function(*args) if exact else partial(function, *args))
-    return compile_to_ptx(*sources, ARCHITECTURES)
+    return compile_to_ptx(*sources)
 
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
 @pytest.mark.parametrize(
-    "name", ["guards", "edges int8", "edges float32", "fused bool", "fused shapes", "fused thin"]
+    "name", ["guards", "edges int8", "edges scatter", "fused bool", "fused shapes", "fused thin"]
 )
 def test_a_device_case(name, pipeline):
     assert not emulated_differences(device_cases.CASES[name](), pipeline)
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+@pytest.mark.parametrize("name", ["edges float32", "edges bfloat16", "edges subnormal"])
+def test_subnormals_survive_flushing(name, pipeline):
+    assert not emulated_differences(device_cases.CASES[name](), pipeline, flushes=True)
+
+
+def test_the_emulator_flushes_what_is_not_marked():
+    tiny = torch.tensor([1e-40])
+    theirs = tvm_importer.from_exported_program(export(lambda x: x + x, [tiny]))
+    assert [emulate(theirs, "plain", flushes=x)(tiny)[0] > 0 for x in (False, True)] == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_a_grid_in_pieces_gives_the_same(pipeline, monkeypatch):
+    def program(a, b):
+        return a @ b, a.softmax(2), a.half() @ b.half(), a.cumsum(1), a.long() // 2
+
+    monkeypatch.setattr(launches, "_MOST_BLOCKS", dict.fromkeys(launches._MOST_BLOCKS, 2))
+    args = whole_numbers(torch.float32, (3, 70, 16), (3, 16, 130))
+    run = emulate(translate(program, args, [{1: Dim("n")}, None]), pipeline)
+    assert_matches(run(*args), lambda: program(*args))
 
 
 def whole_numbers(dtype, *shapes):

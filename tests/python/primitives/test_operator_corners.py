@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import tensor
 
+from support.edge_values import all_pairs, edges
 from support.harness import BUILDS, check
 from torch_relax_div.dtypes import FLOATS, HALVES, INTEGERS
 
@@ -273,3 +274,27 @@ def test_an_infinite_tap_reaches_only_its_own_outputs(channels, groups):
     weight = torch.randn(channels, 3, 3, 2)
     weight[0, 0, 0, 0] = float("inf")
     check(function, torch.rand(2, channels, 5, 4), weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64, torch.float32, torch.float64], ids=str)
+def test_linspace_has_eagers_bits(dtype):
+    def spaced(start, end):
+        lengths = 0, 1, 2, 7, 31, 50, 99
+        return [
+            torch.linspace(a, b, n, dtype=dtype)
+            for a, b in ((start, end), (4.3, 251))
+            for n in lengths
+        ]
+
+    others = [(torch.tensor(a), torch.tensor(b)) for a, b in ((0.0, 210), (99.9, 1), (7.0, 7))]
+    check(spaced, torch.tensor(2.5), torch.tensor(200), others=others, exact=True)
+
+
+def test_nextafter_steps_over_every_edge():
+    check(torch.nextafter, *all_pairs(edges(torch.float32), edges(torch.float32)), exact=True)
+
+
+@pytest.mark.parametrize("length", [1, 128, 129, 1000])
+def test_nonzero_across_spans(length):
+    x = torch.rand(length, 3) < 0.4
+    check(torch.nonzero, x, others=[(x & False,), (x | True,)], exact=True)

@@ -1,6 +1,9 @@
 // What g++ needs to compile a module's CUDA source, and to run its threads one after another.
 
 #include <ucontext.h>
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
 
 #include <cmath>
 #include <cstdint>
@@ -28,6 +31,7 @@ template <class To, class From> To bits_as(From x) {
 
 template <class A, class B> auto max(A a, B b) { return a > b || b != b ? a : b; }
 template <class A, class B> auto min(A a, B b) { return a < b || b != b ? a : b; }
+inline int __clzll(int64_t x) { return __builtin_clzll(x); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
@@ -49,6 +53,22 @@ static int current;
 static void (*body)();
 static const struct Argument* arguments;
 
+// While one lives, the processor treats subnormals as zero, or does not.
+struct Flushing {
+#ifdef __SSE__
+  unsigned before = _mm_getcsr();
+  Flushing(bool on) { _mm_setcsr(on ? before | 0x8040 : before & ~0x8040); }
+  ~Flushing() { _mm_setcsr(before); }
+#else
+  uint64_t before = __builtin_aarch64_get_fpcr64();
+  Flushing(bool on) { __builtin_aarch64_set_fpcr64(on ? before | 1 << 24 : before & ~(1ul << 24)); }
+  ~Flushing() { __builtin_aarch64_set_fpcr64(before); }
+#endif
+};
+static bool flushes;
+#define UNFLUSHED(value) \
+  (emulator::flushes ? [&] { emulator::Flushing off(false); auto y = value; return y; }() : value)
+
 struct Argument {  // TVMFFIAny
   int64_t kind;
   union {
@@ -63,6 +83,11 @@ struct Argument {  // TVMFFIAny
   operator int() const { return integer; }
   operator int64_t() const { return integer; }
 };
+
+inline void run_body() {
+  Flushing mode(flushes);
+  body();
+}
 
 inline void pause(State state) {
   states[current] = state;
@@ -79,7 +104,7 @@ inline void run_cooperating_threads(int threads) {
   for (int n = 0; n < threads; n++) {
     if (!fibers[n].uc_stack.ss_sp) getcontext(&fibers[n]);
     fibers[n].uc_stack = {stacks[n], 0, STACK};
-    makecontext(&fibers[n], [] { body(), pause(DONE); }, 0);
+    makecontext(&fibers[n], [] { run_body(), pause(DONE); }, 0);
     states[n] = AT_BARRIER;
   }
   for (bool waiting = true; waiting;) {
@@ -115,7 +140,7 @@ inline int launch(void (*call)(), const Argument* given, int count, const char* 
   for (int64_t n = sizes[0] * sizes[1] * sizes[2]; n--;) {  // Backwards: no order is promised.
     blockIdx = make_uint3(n % sizes[0], n / sizes[0] % sizes[1], n / sizes[0] / sizes[1]);
     if (cooperates) run_cooperating_threads(threads);
-    else for (int thread = threads; thread--;) select_thread(thread), body();
+    else for (int thread = threads; thread--;) select_thread(thread), run_body();
   }
   return 0;
 }

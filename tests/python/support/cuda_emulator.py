@@ -2,7 +2,7 @@
 """Runs a module's CUDA source on the CPU: its kernels, their launches and the host code.
 
 That shows wrong indices, missing barriers, misaligned vectors and what C's rules do to a value. It
-does not show what nvcc's flags do, and it says nothing of speed. It needs g++ and CUDA's headers.
+can flush subnormals as fast math does. It says nothing of speed, and needs g++ and CUDA's headers.
 
 As a command, it runs another script under AddressSanitizer, to show accesses outside a tensor.
 """
@@ -41,10 +41,13 @@ _PTX = {
     **{f"set.{name}.s32.f32": f"-(x0 {sign} x1)" for name, sign in _RELATIONS.items()},
     **{f"cvt.{mode}.f32.f32": f"{name}(x0)" for mode, name in _ROUNDINGS.items()},
     "set.nan.s32.f32": "-(x0 != x0 || x1 != x1)",
+    "fma.rn.f32": "fmaf(x0, x1, x2)",
+    "min.f32": "fminf(x0, x1)",
+    "max.f32": "fmaxf(x0, x1)",
     "abs.f32": "fabsf(x0)",
     "sqrt.rn.f32": "sqrtf(x0)",
-    "cvt.f64.f32": "x0",
-    "cvt.rn.f32.f64": "x0",
+    "cvt.f64.f32": "double(x0)",
+    "cvt.rn.f32.f64": "float(x0)",
 }
 
 
@@ -70,10 +73,12 @@ def _precompiled_header():
 
 
 def _for_the_host(source):
-    source = re.sub(r'asm\("(\S+) %0.*?\);(?= return)', lambda m: f"y = {_PTX[m[1]]};", source)
+    source = re.sub(
+        r'asm\("(\S+) %0.*?\);(?= return)', lambda m: f"y = UNFLUSHED({_PTX[m[1]]});", source
+    )
     source = re.sub(r'extern "C" __device__ float __nv_.*|#include <mma.h>', "", source)
     source = re.sub(r"__shared__ (alignas\(\d+\))?", r"\1 static ", source)
-    return re.sub(r"\b__(?:nv_)?((?:exp|log|log2|log10|sin|cos|tanh?|pow)f\()", r"\1", source)
+    return re.sub(r"\b__(?:nv_)?((?:exp|expm1|erf|log|log1p|sin|cos|tanh)f\()", r"\1", source)
 
 
 def _entry_point(name, function, source):
@@ -89,10 +94,11 @@ def _entry_point(name, function, source):
     )
 
 
-def _load(kernels, source):
+def _load(kernels, source, flushes):
     entries = [
         _entry_point(f.attrs["global_symbol"], f, source) for f in kernels.functions.values()
     ]
+    entries.append(f"static bool chosen = emulator::flushes = {int(flushes)};")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernels.cc").write_text(_for_the_host(source) + "".join(entries))
         command = [*_COMPILER, "-include", _precompiled_header(), "-shared", "kernels.cc"]
@@ -103,13 +109,14 @@ def _load(kernels, source):
 
 
 @contextmanager
-def _emulated_kernels(see_source):
+def emulated_kernels(see_source=lambda _: None, flushes=False):
+    """In place of those that a CUDA build makes. If it `flushes`, that is float64's fate too."""
     generate = tvm.get_global_func("target.build.cuda")
 
     def replacement(kernels, target):
         source = generate(kernels, target).inspect_source()
         see_source(source)
-        return _load(kernels, source)
+        return _load(kernels, source, flushes)
 
     tvm.register_global_func("target.build.cuda", replacement, override=True)
     try:
@@ -118,10 +125,10 @@ def _emulated_kernels(see_source):
         tvm.register_global_func("target.build.cuda", generate, override=True)
 
 
-def emulate(mod, pipeline, see_source=lambda _: None):
+def emulate(mod, pipeline, see_source=lambda _: None, flushes=False):
     """`main` as a function of torch tensors. From now on, TVM's CUDA memory is the CPU's."""
     tvm.register_global_func("device_api.cuda", tvm.get_global_func("device_api.cpu"), True)
-    with _emulated_kernels(see_source):
+    with emulated_kernels(see_source, flushes):
         chosen = trd.get_pipeline(TARGET) if pipeline == "ours" else "default"
         executable = relax.build(mod, TARGET, relax_pipeline=chosen)
     main = relax.VirtualMachine(executable.mod, tvm.cuda(), "naive")["main"]

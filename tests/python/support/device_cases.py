@@ -144,6 +144,58 @@ def thin_reductions():
     return Case(Function(program), [(torch.randn(6, 20), torch.randn(6, 3))])
 
 
+def elementary(x):
+    names = [
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "sqrt",
+        "rsqrt",
+        "sigmoid",
+        "erf",
+        "erfc",
+        "lgamma",
+    ]
+    names += [
+        x for name in ("sin", "cos", "tan") for x in (name, f"{name}h", f"a{name}", f"a{name}h")
+    ]
+    pairs = torch.atan2, torch.hypot, torch.pow, torch.nextafter, torch.maximum, torch.xlogy
+    return [getattr(torch, name)(x) for name in names] + [f(x, x.flip(0)) for f in pairs]
+
+
+def subnormals():
+    def program(x, tiny):
+        totals = tiny.sum(0), (tiny / 3).amax(1), tiny @ torch.eye(8), tiny.bfloat16().cumsum(0)
+        return elementary(x), totals, tiny.relu(), tiny > 0, tiny.bool(), tiny.sort().values
+
+    x = torch.tensor([1e-40, -3e-42, 2e-38, 1e-25, 0, -88, -95, -103, -120, 0.3, 2, 3e4, 1e20])
+    return Case(Function(program), [(x, torch.randint(-99, 99, (1100, 8)) * 2.0**-133)])
+
+
+def long_scatters():
+    """Many updates meet, and their order shows in the result."""
+
+    def program(x, positions, values):
+        rows, along = positions[:, 0], positions[:, :3]
+        return (
+            x.scatter(0, along, values),
+            x.scatter_add(0, along, values),
+            x.scatter_reduce(0, along, values, "amax"),
+            x.index_put((rows,), values),
+            x.index_put((rows, positions[:, 1] % 3), values[:, 0], accumulate=True),
+            (values > 0).nonzero(),
+        )
+
+    calls = [
+        (torch.randn(7, 3), torch.randint(0, 7, (n, 4)), torch.randn(n, 3)) for n in (300, 64, 1)
+    ]
+    return Case(Function(program), calls, ((None, *[{0: Dim("n", min=1)}] * 2),), is_exact=True)
+
+
 def model(name):
     case = zoo.MODELS[name]()
     return Case(case.module, list(filter(None, (case.args, case.other_args))), case.dynamic_shapes)
@@ -164,7 +216,8 @@ FUSED = {
     f"fused {tvm_name(dtype)}": partial(beside_products, dtype)
     for dtype in (torch.bool, *INTEGERS, *FLOATS)
 } | {"fused shapes": around_products_and_sums, "fused thin": thin_reductions}
+OTHERS = {"guards": guards, "edges subnormal": subnormals, "edges scatter": long_scatters}
 ZOO = {f"zoo {name}": partial(model, name) for name in zoo.MODELS}
 TIMED = {f"time {name}": partial(timed, name) for name in benchmark_cases.SUITES["division"]}
 PRETRAINED = {f"time {name}": partial(timed, name) for name in benchmark_cases.SUITES["models"]}
-CASES = SWEEP | EDGES | FUSED | {"guards": guards} | ZOO | TIMED
+CASES = SWEEP | EDGES | FUSED | OTHERS | ZOO | TIMED

@@ -1,4 +1,4 @@
-"""Judges a generated program against eager, under plain `relax.build` and under `compile`."""
+"""Judges a generated program against eager, under plain `relax.build`, `compile` or for CUDA."""
 
 import io
 import traceback
@@ -11,6 +11,8 @@ from torch.export import Dim
 from tvm import relax
 
 import torch_relax_div as trd
+from support.cuda_builds import inexact_instructions
+from support.cuda_emulator import emulate
 from support.function_module import Function
 from torch_relax_div.comparison import Reference
 from torch_relax_div.errors import failed_check
@@ -43,18 +45,28 @@ def _export(program):
     return None
 
 
-def _plain(module, shapes, exported):
+def _on_cpu(mod):
+    main = relax.VirtualMachine(relax.build(mod, "llvm"), tvm.cpu())["main"]
+    return lambda *inputs: map(torch.from_dlpack, main(*(constant(x).value for x in inputs)))
+
+
+def _emulated(pipeline, mod):
+    def check(source):
+        assert not (found := inexact_instructions(source)), found
+
+    return emulate(mod, pipeline, check)
+
+
+def _translated(build, module, shapes, exported):
     """`main` returns what it would write. The reference is the exported program."""
     translator = trd.ExportedProgramTranslator()
-    executable = relax.build(translator.translate(exported), "llvm")
-    main, program = relax.VirtualMachine(executable, tvm.cpu())["main"], translator.program
+    main, program = build(translator.translate(exported)), translator.program
 
     def run(*inputs):
         try:
-            results = main(*(constant(x).value for x in inputs))
+            results = [x.clone() for x in main(*inputs)]
         except RuntimeError as error:
             raise failed_check(error) or error from None
-        results = [torch.from_dlpack(x).clone() for x in results]
         count = len(program.user_outputs)
         for node, value in zip(program.mutations, results[count:]):
             inputs[program.user_inputs.index(node)].copy_(value)
@@ -67,6 +79,14 @@ def _compile(module, shapes, exported):
     if shapes is None:  # Export is slow, and it would give the same.
         return trd.compile(exported)
     return trd.compile(module, exported.example_inputs[0], dynamic_shapes=shapes)
+
+
+BUILDS = {
+    "plain": partial(_translated, _on_cpu),
+    "compile": _compile,
+    "cuda_plain": partial(_translated, partial(_emulated, "plain")),
+    "cuda": partial(_translated, partial(_emulated, "ours")),
+}
 
 
 def _call(function, inputs):
@@ -118,7 +138,7 @@ def judge(program, routes=ROUTES, checks_kernels=True):
     for route in routes:
         try:
             with tvm.transform.PassContext(config={"tirx.disable_assert": not checks_kernels}):
-                run = {"plain": _plain, "compile": _compile}[route](*exported)
+                run = BUILDS[route](*exported)
         except trd.UnsupportedOperatorError as error:
             outcomes[route] = "refused", _summary(error)
             continue
@@ -128,7 +148,7 @@ def judge(program, routes=ROUTES, checks_kernels=True):
         found = []
         for call, (inputs, reference) in enumerate(zip(calls, references)):
             outcome, reason = _judge_call(run, inputs, reference)
-            if outcome != "passed" and route == "plain" and call > 1:
+            if outcome != "passed" and route != "compile" and call > 1:
                 # With only an exported program, its own branch at sizes 0 and 1 is the right one.
                 graph = _reference(exported[2].module(check_guards=False), inputs)
                 outcome, reason = _judge_call(run, inputs, graph)

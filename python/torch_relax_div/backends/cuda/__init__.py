@@ -1,26 +1,21 @@
-"""The CUDA pipeline: TVM's fusion and dlight's schedules, then arithmetic that no flag changes."""
+"""The CUDA pipeline: TVM's fusion and dlight's schedules, with a few rules of our own."""
 
 from dataclasses import replace
 from functools import partial
 
 import torch
+import tvm
 from tvm import relax
 from tvm.relax.backend.cuda import pipeline as cuda
 from tvm.s_tir import dlight
 from tvm.target import Target
 
 from ...primitives.lowering import Rule
+from ...primitives.marks import marked
 from ...primitives.traits import Traits, legalize
 from ..phases import Phase
-from .ieee import ExactFloat32
 from .products import convolution, on_tensor_cores
-from .rows import ShareLongRows
-from .rules import (
-    LeaveUnrollingToNvcc,
-    Pointwise,
-    ScalarBools,
-    SkipEmptyLaunches,
-)
+from .rules import LeaveUnrollingToNvcc, Pointwise
 
 
 def _tensor_core_dtypes(target: Target) -> list[str]:
@@ -35,10 +30,7 @@ def _traits(target: Target) -> Traits:
         "relax.matmul": partial(on_tensor_cores, _tensor_core_dtypes(target)),
         **{f"relax.nn.conv{rank}d": convolution for rank in (1, 2, 3)},
     }
-    # `ExactFloat32` and `ScalarBools` take care of these two.
-    return replace(
-        Traits.of(target), approximates=False, vectorises_bools=False, lowerings=lowerings
-    )
+    return replace(Traits.of(target), lowerings=lowerings)
 
 
 def phases(target: Target, lift_params: bool) -> list[Phase]:
@@ -66,16 +58,8 @@ def phases(target: Target, lift_params: bool) -> list[Phase]:
                 passes.DeadCodeElimination(),
             ],
         ),
-        Phase(
-            "schedule",
-            [
-                ShareLongRows(),
-                dlight.ApplyDefaultSchedule(*rules),
-                ScalarBools(),
-                LeaveUnrollingToNvcc(),
-                SkipEmptyLaunches(),
-            ],
-        ),
-        Phase("exact_arithmetic", [ExactFloat32()]),
+        Phase("schedule", [dlight.ApplyDefaultSchedule(*rules), LeaveUnrollingToNvcc()]),
+        # Any module that is built from here on gets exact arithmetic, and launches that fit.
+        Phase("exact_arithmetic", [tvm.transform.module_pass(lambda x, _: marked(x), 0, "Mark")]),
         Phase("plan_memory", [*cuda.dataflow_lower_passes(target), *cuda.finalize_passes(target)]),
     ]

@@ -13,9 +13,9 @@ from ...ir.function import OPAQUE, SCHEDULED
 from ...ir.scalar import Scalar, ceil_div, index, product
 from ...ir.values import Tensor, are_ones, dtype_of, is_empty, is_static, shape_of
 from ...ir.windows import tap, zero_outside
+from ...primitives.cuda.handwritten import launch
 from ...primitives.lowering import Lowering
 from ...primitives.products import has_torch_layout, is_long_product, is_thin_convolution
-from .handwritten import launch
 
 _TILE, _THREADS = 64, 128  # As in tensor_cores.cuh.
 _FEWEST_ROWS = 16  # Below this, a product only streams its right operand.
@@ -81,10 +81,11 @@ def on_tensor_cores(
         return None
     buffers = [buffer(left, dtype), buffer(right, dtype), buffer(shape_of(call), "float32")]
     body = launch(
+        __package__,
         "tensor_cores.cuh",
         f"tensor_core_product<{_PRECISIONS[dtype]}>",
         buffers,
-        [product(batch), rows, columns, depth],
+        [rows, columns, depth],
         blocks=product(batch) * ceil_div(rows, _TILE) * ceil_div(columns, _TILE),
         threads=_THREADS,
     )

@@ -8,8 +8,8 @@ from tvm import ir, s_tir, tirx
 from tvm.s_tir import dlight
 from tvm.target import Target
 
-from ...ir.function import collect, rewrite, with_root_body
-from ...ir.scalar import index, product, static
+from ...ir.function import collect, rewrite
+from ...ir.scalar import static
 
 _EXPLICIT = "pragma_unroll_explicit"
 _THREADS = 256
@@ -65,25 +65,6 @@ def _move_in_vectors(schedule: s_tir.Schedule, block: Any, loop: Any) -> None:
 
 
 @tirx.transform.prim_func_pass(opt_level=0)
-class ScalarBools:
-    """TVM's CUDA source takes two bytes for each bool of a vector, also in memory."""
-
-    def transform_function(
-        self, function: tirx.PrimFunc, _module: tvm.IRModule, _context: Any
-    ) -> tirx.PrimFunc:
-        def unrolled(loop: Any) -> Any:
-            if loop.kind != tirx.ForKind.VECTORIZED:
-                return loop
-            buffers = [x.source for x in collect(loop, ir.TensorLoad)]
-            buffers += [x.buffer for x in collect(loop, tirx.BufferStore)]
-            if all(str(x.ty.dtype) != "bool" for x in buffers):
-                return loop
-            return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.UNROLLED, loop.body)
-
-        return function.with_body(rewrite(function.body, tirx.For, unrolled))
-
-
-@tirx.transform.prim_func_pass(opt_level=0)
 class LeaveUnrollingToNvcc:
     """Unrolled by TVM, a product takes seconds to simplify and 100 kB of source."""
 
@@ -98,23 +79,3 @@ class LeaveUnrollingToNvcc:
             return tirx.For(*header, loop.body, loop.thread_binding, annotations)
 
         return function.with_body(rewrite(function.body, tirx.For, implicit))
-
-
-@tirx.transform.prim_func_pass(opt_level=0)
-class SkipEmptyLaunches:
-    """For a dynamic size of 0, TVM launches one block, which may not check its bounds."""
-
-    def transform_function(
-        self, function: tirx.PrimFunc, _module: tvm.IRModule, _context: Any
-    ) -> tirx.PrimFunc:
-        if not isinstance(function.body, s_tir.SBlockRealize):
-            return function
-        written = {store.buffer for store in collect(function.body, tirx.BufferStore)}
-        sizes = [index(product(x.ty.shape)) for x in function.params if x in written]
-        if not collect(sizes, ir.Var):
-            return function
-        root = function.body.block
-        # A loop of one turn or none. TVM refuses a kernel's barriers inside an `if`.
-        turns = tirx.min(sum(sizes), index(1))
-        body = tirx.For(tirx.Var("turn", "int64"), index(0), turns, tirx.ForKind.SERIAL, root.body)
-        return function.with_body(with_root_body(root, body))

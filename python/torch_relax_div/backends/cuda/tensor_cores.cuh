@@ -28,7 +28,7 @@ __device__ void round_fragment(Fragment& fragment, const float*) {
 
 // A block of four warps computes 64 x 64 elements of one product in a batch.
 template <typename Precision, typename T>
-__device__ void tensor_core_product(const T* a, const T* b, float* c, int64_t batch, int64_t rows,
+__device__ void tensor_core_product(int64_t block, const T* a, const T* b, float* c, int64_t rows,
                                     int64_t columns, int64_t depth) {
   namespace wmma = nvcuda::wmma;
   constexpr int TILE = 64, SLICE = 32, STEP = 32 / sizeof(T);
@@ -39,9 +39,8 @@ __device__ void tensor_core_product(const T* a, const T* b, float* c, int64_t ba
   __shared__ alignas(32) float c_tile[TILE * C_PITCH];
 
   int64_t down = (rows + TILE - 1) / TILE, across = (columns + TILE - 1) / TILE;
-  if (blockIdx.x >= batch * down * across) return;
-  int64_t top = blockIdx.x % down * TILE, left = blockIdx.x / down % across * TILE;
-  int64_t matrix = blockIdx.x / down / across;
+  int64_t top = block % down * TILE, left = block / down % across * TILE;
+  int64_t matrix = block / down / across;
   a += matrix * rows * depth, b += matrix * depth * columns, c += matrix * rows * columns;
   int warp_top = threadIdx.x / 64 * 32, warp_left = threadIdx.x / 32 % 2 * 32;
 

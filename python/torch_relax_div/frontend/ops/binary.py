@@ -139,12 +139,21 @@ converter(aten.copysign.Tensor, aten.copysign.Scalar)(
 )
 
 
+def _next_after(x: Scalar, y: Scalar) -> Scalar:
+    """By bits, since CUDA's `nextafterf` flushes subnormals."""
+    bits = scalar.to_bits(x)
+    step = select(tirx.bitwise_xor(x < y, bits < 0), bits + 1, bits - 1)
+    moved = select(tirx.abs(x) <= 0, scalar.to_bits(scalar.signed_zero(y)) + 1, step)
+    is_moved = tirx.bitwise_or(x < y, y < x)
+    return select(is_moved, tirx.reinterpret(scalar.kind(x), moved), select(scalar.is_nan(x), x, y))
+
+
 @converter(aten.nextafter.default)
 def nextafter(t: Translator, a: Tensor, b: Tensor) -> Tensor:
     a, b = t._promote_binary_operands(a, b)
     if dtype_of(a).itemsize < 4:
         raise Unsupported("nextafter is not translated for 16-bit floats")
-    return t.pointwise("nextafter", partial(scalar.libm, "nextafter"), a, b)
+    return t.pointwise("nextafter", _next_after, a, b)
 
 
 @converter(aten.gcd.default, prims.gcd.default)

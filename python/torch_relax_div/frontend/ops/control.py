@@ -52,6 +52,10 @@ def _condition(t: Translator, predicate: Operand) -> Tensor:
     return t.reshape(t.scalar(predicate, torch.bool), [])
 
 
+def _if(t: Translator, condition: Tensor, then: Any, otherwise: Any) -> Any:
+    return t.emit(relax.If(t.for_host(condition), then, otherwise))
+
+
 def _unpacked(t: Translator, results: Any, recorded: Sequence[Any]) -> list[Any]:
     """Ints cross a function's boundary as tensors."""
     values = [t.emit(results[i]) for i in range(len(recorded))]
@@ -139,7 +143,7 @@ def cond(
         arm = _Function(t, "branch", operands)
         arm.define(lambda: _tuple(t, t.walk(graph, arm.values)))
         arms.append(branch(t.block_builder, lambda: arm(operands)))
-    return _unpacked(t, t.emit(relax.If(_condition(t, predicate), *arms)), t.node.meta["val"])
+    return _unpacked(t, _if(t, _condition(t, predicate), *arms), t.node.meta["val"])
 
 
 def _walk_loop_graph(
@@ -206,22 +210,15 @@ def while_loop(
         def twice() -> Any:
             is_due = t.emit(R.equal(depth, t.scalar(_DEPTH_OF_SIGNAL_CHECK, torch.int64)))
             check = branch(t.block_builder, lambda: t.emit(relax.Call(check_signals, [])))
-            t.emit(relax.If(is_due, check, relax.Tuple([])))
+            _if(t, is_due, check, relax.Tuple([]))
             halfway = run([*same, shallower])
             return run([*(t.emit(halfway[i]) for i in range(count)), *same[count:], shallower])
 
         def advance() -> Any:
-            return t.emit(
-                relax.If(
-                    is_leaf,
-                    branch(t.block_builder, lambda: step(same)),
-                    branch(t.block_builder, twice),
-                )
-            )
+            arms = branch(t.block_builder, lambda: step(same)), branch(t.block_builder, twice)
+            return _if(t, is_leaf, *arms)
 
-        return t.emit(
-            relax.If(same[0], branch(t.block_builder, advance), relax.Tuple(same[:count]))
-        )
+        return _if(t, same[0], branch(t.block_builder, advance), relax.Tuple(same[:count]))
 
     run.define(dispatch)
     last = run(arguments)

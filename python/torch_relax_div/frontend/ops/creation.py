@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
+from ...dtypes import HALVES
 from ...ir.scalar import literal
-from ._prelude import Operand, R, Size, Tensor, Translator, aten, converter, prims
+from ._prelude import Operand, R, Size, Tensor, Translator, aten, converter, decomposition, prims
 
 
 def _filled(t: Translator, value: Operand) -> Tensor:
@@ -80,3 +81,30 @@ def arange_by(
 @converter(prims.iota.default)
 def iota(t: Translator, _length: Size, start: Size, step: Size, *_dtype_and_grad: Any) -> Tensor:
     return _sequence(t, start, step)
+
+
+def _bound(value: Any, dtype: torch.dtype, device: Any) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        exact = torch.float64 if isinstance(value, float | torch.SymFloat) else torch.int64
+        value = torch.scalar_tensor(value, dtype=exact, device=device)
+    return value.to(dtype)
+
+
+@decomposition(aten.linspace.default, aten.linspace.Tensor_Tensor)
+@decomposition(aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
+def linspace(
+    start: Any, end: Any, steps: int, *, dtype: Any = None, device: Any = None, **_layout: Any
+) -> torch.Tensor:
+    """As torch's CPU kernel: whole bounds for integers, and one rounding from the nearer end."""
+    dtype = dtype or torch.get_default_dtype()
+    if dtype in HALVES:
+        return torch._refs.linspace(start, end, steps, dtype=dtype, device=device)
+    wide = dtype if dtype.is_floating_point else torch.float64
+    first, last = (_bound(x, dtype, device).to(wide) for x in (start, end))
+    taken = torch.arange(steps, device=device)
+    is_early = taken < steps // 2
+    distance = torch.where(is_early, taken, taken - (steps - 1)).to(wide)
+    values = torch.addcmul(
+        torch.where(is_early, first, last), (last - first) / (steps - 1), distance
+    )
+    return torch.where(taken == 0, first, values).to(dtype)

@@ -1,5 +1,6 @@
 """Operators whose result's size, or a Python scalar, depends on the data."""
 
+import operator
 from typing import Any
 
 import torch
@@ -7,7 +8,8 @@ from tvm import relax, tirx
 
 from ...ir.code import load
 from ...ir.function import LaneCode
-from ...ir.scalar import unravel
+from ...ir.scalar import ceil_div, minimum, unravel
+from ...ir.windows import zero_outside
 from ._prelude import (
     R,
     Refused,
@@ -25,14 +27,18 @@ from ._prelude import (
     rank_of,
     shape_of,
 )
+from .scan import scan
+
+_SPAN = 128
 
 
 def read_integer(t: Translator, x: Tensor) -> Scalar:
     """The one int64 in `x`, as a symbolic scalar."""
     t.checks.flush()  # Eager would have stopped at an earlier error.
     value = tirx.Var("u", "int64")
+    ready = t.for_host(t.reshape(x, [1]))
     values = R.call_pure_packed(
-        "vm.builtin.tensor_to_shape", t.reshape(x, [1]), ty_args=relax.ShapeType(ndim=1)
+        "vm.builtin.tensor_to_shape", ready, ty_args=relax.ShapeType(ndim=1)
     )
     t.block_builder.match_cast(t.emit(values), relax.ShapeType([value]))
     return value
@@ -49,22 +55,35 @@ def item(t: Translator, x: Tensor) -> Scalar:
 
 @converter(aten.nonzero.default)
 def nonzero(t: Translator, x: Tensor) -> Tensor:
-    shape = shape_of(x)
-    flags = t.reshape(t.cast(x, torch.bool), [numel_of(x)])
-    count = read_integer(t, t.emit(R.sum(t.cast(flags, torch.int64))))
-    t.symbols.assume_range(count, 0, None)
-    if is_empty(shape) or not shape:
-        return t.empty([count, len(shape)], torch.int64)
+    """Each span of elements is counted, and then written after the spans before it."""
+    shape, length = shape_of(x), numel_of(x)
+    if is_empty(shape):
+        return t.empty([read_integer(t, t.scalar(0, torch.int64)), len(shape)], torch.int64)
+    flags, spans = t.reshape(t.cast(x, torch.bool), [length]), ceil_div(length, _SPAN)
 
-    def write(code: LaneCode, source: Any, result: Any) -> None:
-        with code.lanes([]):
-            found = code.cell(0)
-            with code.loop(numel_of(x)) as i, code.when(load(source, [i])):
-                for axis, coordinate in enumerate(unravel(i, shape)):
+    def is_set(at: list[Scalar], source: Any) -> Scalar:
+        i = at[0] * _SPAN + at[1]
+        return zero_outside(source(i).astype("int64"), [i], [length])
+
+    counts = t.emit(R.sum(t.generate("spans", [spans, _SPAN], is_set, flags), 1))
+    count = read_integer(t, t.emit(R.sum(counts)))
+    t.symbols.assume_range(count, 0, None)
+    if not shape:
+        return t.empty([count, 0], torch.int64)
+
+    def write(code: LaneCode, source: Any, starts: Any, result: Any) -> None:
+        with code.lanes([spans]) as (span,):
+            found, first = code.cell(load(starts, [span])), span * _SPAN
+            with (
+                code.loop(minimum(length - first, _SPAN)) as i,
+                code.when(load(source, [first + i])),
+            ):
+                for axis, coordinate in enumerate(unravel(first + i, shape)):
                     code.store(result, [found.value, axis], coordinate)
                 found.set(found.value + 1)
 
-    return t.procedure("nonzero", write, [flags], [([count, len(shape)], torch.int64)])[0]
+    starts = t.binary(R.subtract, scan(t, counts, 0, 0, operator.add), counts)
+    return t.procedure("nonzero", write, [flags, starts], [([count, len(shape)], torch.int64)])[0]
 
 
 @decomposition(aten.nonzero_static.default)

@@ -10,6 +10,7 @@ import torch
 from ...ir.code import load
 from ...ir.function import LaneCode
 from ...ir.scalar import is_nan, select
+from ...ir.tags import Scatter
 from ._prelude import (
     Operand,
     R,
@@ -79,9 +80,9 @@ def scatter_into(
                 value = _COMBINE[_ALIASES.get(reduce, reduce)](load(result, target), value)
             code.store(result, target, value)
 
+    results = [(shape_of(x), dtype_of(x))]
     return t.cast(
-        t.procedure("scatter", write, [x, updates, *indices], [(shape_of(x), dtype_of(x))])[0],
-        dtype,
+        t.procedure("scatter", write, [x, updates, *indices], results, Scatter())[0], dtype
     )
 
 

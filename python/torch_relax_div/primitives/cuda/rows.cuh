@@ -1,13 +1,12 @@
-// A block of threads works on one row. Where a size is 0, TVM still launches one block.
+// A block of threads works on one row.
 constexpr int ROW_THREADS = 256;
 
 // A stable merge sort, in which each element finds its place by searching the neighbouring run.
 template <typename Key>
-__device__ void merge_sort_row(const Key* keys, int64_t* order, int64_t* spare, int64_t rows,
+__device__ void merge_sort_row(int64_t row, const Key* keys, int64_t* order, int64_t* spare,
                                int64_t length) {
-  if (blockIdx.x >= rows) return;
-  keys += blockIdx.x * length;
-  int64_t *result = order + blockIdx.x * length, *from = result, *to = spare + blockIdx.x * length;
+  keys += row * length;
+  int64_t *result = order + row * length, *from = result, *to = spare + row * length;
   for (int64_t i = threadIdx.x; i < length; i += ROW_THREADS) from[i] = i;
   __syncthreads();
   for (int64_t run = 1; run < length; run *= 2) {
@@ -38,11 +37,10 @@ __device__ bool sorts_before(const Key* keys, int64_t i, int64_t j) {
 
 // The first `count` positions of the sort. Each round finds the least after the previous one.
 template <typename Key>
-__device__ void smallest_of_row(const Key* keys, int64_t* order, int64_t rows, int64_t length,
+__device__ void smallest_of_row(int64_t row, const Key* keys, int64_t* order, int64_t length,
                                 int64_t count) {
   __shared__ int64_t least[ROW_THREADS];
-  if (blockIdx.x >= rows) return;
-  keys += blockIdx.x * length;
+  keys += row * length;
   for (int64_t rank = 0, previous = -1; rank < count; rank++) {
     int64_t best = -1;
     for (int64_t i = threadIdx.x; i < length; i += ROW_THREADS)
@@ -55,25 +53,33 @@ __device__ void smallest_of_row(const Key* keys, int64_t* order, int64_t rows, i
       __syncthreads();
     }
     previous = least[0];
-    if (threadIdx.x == 0) order[blockIdx.x * count + rank] = previous;
+    if (threadIdx.x == 0) order[row * count + rank] = previous;
     __syncthreads();
   }
 }
 
+template <typename Sum, typename T>
+__device__ Sum plus(Sum total, T term) { return total + term; }
+
+// Fast math would flush a subnormal.
+inline __device__ float plus(float x0, float x1) {
+  float y; asm("add.rn.f32 %0, %1, %2;" : "=f"(y) : "f"(x0), "f"(x1)); return y;
+}
+
 // Each thread sums a piece of the row, and starts again from the sum of the pieces before it.
 template <typename Sum, typename T>
-__device__ void running_sum_of_row(const T* terms, T* sums, int64_t rows, int64_t length,
+__device__ void running_sum_of_row(int64_t row, const T* terms, T* sums, int64_t length,
                                    int64_t stride) {
   __shared__ Sum pieces[ROW_THREADS];
-  if (blockIdx.x >= rows) return;
-  int64_t start = blockIdx.x / stride * length * stride + blockIdx.x % stride;
+  int64_t start = row / stride * length * stride + row % stride;
   int64_t span = (length + ROW_THREADS - 1) / ROW_THREADS, first = threadIdx.x * span;
   int64_t end = first + span < length ? first + span : length;
   Sum total = 0;
-  for (int64_t i = first; i < end; i++) total += terms[start + i * stride];
+  for (int64_t i = first; i < end; i++) total = plus(total, terms[start + i * stride]);
   pieces[threadIdx.x] = total;
   __syncthreads();
   total = 0;
-  for (int piece = 0; piece < threadIdx.x; piece++) total += pieces[piece];
-  for (int64_t i = first; i < end; i++) sums[start + i * stride] = total += terms[start + i * stride];
+  for (int piece = 0; piece < threadIdx.x; piece++) total = plus(total, pieces[piece]);
+  for (int64_t i = first; i < end; i++)
+    sums[start + i * stride] = total = plus(total, terms[start + i * stride]);
 }
