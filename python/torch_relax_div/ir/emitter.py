@@ -11,9 +11,10 @@ from . import scalar
 from .code import Buffer, Statement, buffer
 from .function import OPAQUE, LaneCode, prim_func
 from .kernels import (
-    breaks_reshape_analysis,
+    apart_with_named_sizes,
     unlike_copy,
     unlike_matrix_vector,
+    unlike_narrow_sum,
     without_single_terms,
 )
 from .scalar import Scalar, Size, index
@@ -60,6 +61,10 @@ class Emitter:
 
     # Kernels
 
+    def analysable(self, kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+        """The kernel in a form on which TVM's passes do not fail, whatever the target."""
+        return apart_with_named_sizes(unlike_narrow_sum(unlike_copy(kernel)))
+
     def call_kernel(
         self,
         name: str,
@@ -69,7 +74,7 @@ class Emitter:
         types: list[Any],
     ) -> Any:
         """Subclasses say here what may be fused with it."""
-        kernel = unlike_copy(kernel) if breaks_reshape_analysis(kernel) else kernel
+        kernel = self.analysable(kernel)
         callee = self.block_builder.add_func(kernel, name)
         return self.block_builder.emit(relax.call_tir(callee, [*tensors, *sizes], types))
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import tvm_ffi
-from tvm import ir, relax, s_tir, te, tirx
+from tvm import ir, relax, s_tir, sym, te, tirx
 
 from .code import Buffer, Statement
-from .function import collect, first_elements, rewrite, substitute
-from .scalar import Scalar, index, kind, product, static
+from .function import OPAQUE, collect, first_elements, rewrite, substitute
+from .scalar import Scalar, Size, index, kind, product, static
 from .values import are_ones
 
 _MOST_INLINED_LOADS = 64
@@ -82,14 +82,13 @@ def without_single_terms(value: Scalar) -> Scalar:
     return substitute(rule.result[0], {rule.lhs[0]: rule.identity_element[0], rule.rhs[0]: term})
 
 
-def unlike_matrix_vector(body: Statement) -> Statement | None:
-    """A lone sum over two tensors, without the read regions that make it a matrix times a vector.
+def _lone_reduction(body: Statement) -> s_tir.SBlock | None:
+    blocks = [x for x in collect(body, s_tir.SBlock) if not is_root(x)]
+    return blocks[0] if len(blocks) == 1 and blocks[0].init is not None else None
 
-    dlight's schedule for that writes past the end of a ragged result.
-    """
-    block, *others = [x for x in collect(body, s_tir.SBlock) if not is_root(x)]
-    if others or block.init is None or len(block.reads) < 2:
-        return None
+
+def _without_reads(body: Statement, block: s_tir.SBlock) -> Statement:
+    """dlight picks a schedule by a reduction's read regions. With none, it takes a general one."""
     reads = first_elements(region.source for region in block.reads)
     hidden = s_tir.SBlock(
         block.iter_vars, reads, block.writes, block.name_hint, block.body, block.init
@@ -97,13 +96,31 @@ def unlike_matrix_vector(body: Statement) -> Statement | None:
     return rewrite(body, s_tir.SBlock, lambda x: x if x.init is None else hidden)
 
 
-def breaks_reshape_analysis(function: tirx.PrimFunc) -> bool:
+def unlike_matrix_vector(body: Statement) -> Statement | None:
+    """For a lone sum over two tensors. dlight's schedule writes past the end of a ragged result."""
+    block = _lone_reduction(body)
+    return _without_reads(body, block) if block and len(block.reads) > 1 else None
+
+
+def unlike_narrow_sum(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """dlight may fail on a sum that keeps three axes, of which one is dynamic and one is short."""
+    kept = [size for size in _shapes(function)[-1] if not isinstance(size, int) or size != 1]
+    fixed = [size for size in kept if isinstance(size, int)]
+    if len(kept) != 3 or len(fixed) == 3 or min(fixed, default=17) > 16 or is_product(function):
+        return function
+    block = _lone_reduction(function.body)
+    if not (block and isinstance(block.body.value, tirx.Add)):
+        return function
+    return function.with_body(_without_reads(function.body, block)).with_attr(OPAQUE)
+
+
+def _breaks_reshape_analysis(function: tirx.PrimFunc) -> bool:
     """TVM asks of each copy whether it is a reshape, and some sizes make that end the build.
 
     They are 2 ** 31 elements or more, products of sums such as `n + 2`, and 0, which the reshape
     that it makes reads as "keep this size".
     """
-    shapes = [list(map(static, x.ty.shape)) for x in function.params if tirx.is_buffer_var(x)]
+    shapes = _shapes(function)
     is_empty = any(isinstance(size, int) and size == 0 for shape in shapes for size in shape)
     if not is_empty and all(
         isinstance(count, int) and count < 2**31 for count in map(product, shapes)
@@ -116,7 +133,9 @@ def breaks_reshape_analysis(function: tirx.PrimFunc) -> bool:
 
 
 def unlike_copy(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """The same kernel with a cast that changes nothing, at which that analysis stops."""
+    """If it breaks that analysis, the kernel with a cast that changes nothing, where that stops."""
+    if not _breaks_reshape_analysis(function):
+        return function
 
     def cast(store: Any) -> Statement:
         return tirx.BufferStore(
@@ -124,3 +143,34 @@ def unlike_copy(function: tirx.PrimFunc) -> tirx.PrimFunc:
         )
 
     return function.with_body(rewrite(function.body, tirx.BufferStore, cast))
+
+
+def _shapes(function: tirx.PrimFunc) -> list[list[Size]]:
+    return [list(map(static, x.ty.shape)) for x in function.params if tirx.is_buffer_var(x)]
+
+
+def _sums(function: tirx.PrimFunc) -> list[Scalar]:
+    sizes = [x for shape in _shapes(function) for x in shape if not isinstance(x, int)]
+    return [x for x in sizes if collect(x, (tirx.Add, tirx.Sub))]
+
+
+def with_named_sizes(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A variable for each size such as `n + 2`. GPU rules multiply it out, and then fail on it."""
+    names: dict[Any, Scalar] = {}
+    for size in _sums(function):  # A loop may spell it more simply than its tensor does.
+        simple = tvm_ffi.StructuralKey(sym.Analyzer().simplify(size))
+        if not isinstance(simple.key, tirx.IntImm | ir.Var):
+            name = names.setdefault(simple, tirx.Var("size", "int64"))
+            names[tvm_ffi.StructuralKey(size)] = name
+
+    def named(node: Any, inner: Any) -> Any:
+        name = names.get(tvm_ffi.StructuralKey(node))
+        return inner.default_mutate(node) if name is None else name
+
+    forms = tuple({type(x.key) for x in names})
+    return tvm_ffi.structural_mutate(function, (forms, named)) if names else function
+
+
+def apart_with_named_sizes(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Fusion would bring the sums back."""
+    return with_named_sizes(function).with_attr(OPAQUE) if _sums(function) else function

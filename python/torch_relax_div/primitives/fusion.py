@@ -13,7 +13,15 @@ from tvm import ir, relax, tirx
 
 from ..ir.emitter import Emitter
 from ..ir.function import INJECTIVE, OPAQUE
-from ..ir.kernels import broadcasts, inlined_loads, is_product, reads_in_place, reductions
+from ..ir.kernels import (
+    broadcasts,
+    inlined_loads,
+    is_product,
+    reads_in_place,
+    reductions,
+    unlike_copy,
+    unlike_narrow_sum,
+)
 from ..ir.values import Tensor, is_tensor
 from .marks import Scope
 from .traits import Traits
@@ -54,6 +62,13 @@ class GuardedEmitter(Emitter):
     def __init__(self, builder: relax.BlockBuilder, scope: Scope):
         super().__init__(builder, scope.symbols)
         self.traits, self._upstream = Traits.current(), scope.upstream
+
+    def analysable(self, kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+        if not self.traits.has_gpu_rules:
+            return unlike_copy(kernel)
+        if self.traits.names_sizes:
+            return unlike_narrow_sum(unlike_copy(kernel))
+        return super().analysable(kernel)
 
     def definition(self, x: Any) -> Any:
         return self.block_builder.lookup_binding(x) if isinstance(x, ir.Var) else None

@@ -10,7 +10,6 @@ from tvm import ir, relax
 from ..dtypes import HALVES, SUPPORTED, tvm_name
 from ..ir import scalar
 from ..ir.function import substitute
-from ..ir.kernels import breaks_reshape_analysis, unlike_copy
 from ..ir.scalar import Scalar
 from ..ir.tags import Tag, tag_of
 from ..ir.values import Tensor, constant, dtype_of, has_sizes, is_tensor, literal_value
@@ -63,8 +62,8 @@ class Lowering(GuardedEmitter):
         lowered = builder.normalize(_STOCK[call.op](builder, builder.normalize(call)))
         if (made := self.kernel_of(lowered)) is not None:
             kernel, operands = made
-            if breaks_reshape_analysis(kernel):
-                builder.update_func(lowered.args[0], unlike_copy(kernel))
+            if (safe := self.analysable(kernel)) is not kernel:
+                builder.update_func(lowered.args[0], kernel := safe)
             pairs = zip(operands, self.apart(kernel, operands))
             lowered = substitute(lowered, {x: copy for x, copy in pairs if copy is not x})
         return builder.emit(lowered)

@@ -33,7 +33,16 @@ def assert_emulates(function, calls, dynamic_shapes=None, exact=False):
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
 @pytest.mark.parametrize(
-    "name", ["guards", "edges int8", "edges scatter", "fused bool", "fused shapes", "fused thin"]
+    "name",
+    [
+        "guards",
+        "edges int8",
+        "edges scatter",
+        "fused bool",
+        "fused shapes",
+        "fused thin",
+        "fused sums",
+    ],
 )
 def test_a_device_case(name, pipeline):
     assert not emulated_differences(device_cases.CASES[name](), pipeline)

@@ -196,6 +196,23 @@ def long_scatters():
     return Case(Function(program), calls, ((None, *[{0: Dim("n", min=1)}] * 2),), is_exact=True)
 
 
+def sizes_that_are_sums():
+    """As those of a cache that has grown."""
+
+    def program(x):
+        y = torch.cat([x, x[:, :, :2]], 2)
+        attended = F.scaled_dot_product_attention(y, y, y, is_causal=True)
+        return (
+            y.log1p() * 2,
+            y.sum(1),
+            x.sum(0),
+            F.linear(y, x[0, :, 0]),
+            attended.transpose(1, 2).flatten(2) + 1,
+        )
+
+    return Case(Function(program), [(torch.rand(3, 4, n, 8),) for n in (5, 6)], (({2: Dim.AUTO},),))
+
+
 def model(name):
     case = zoo.MODELS[name]()
     return Case(case.module, list(filter(None, (case.args, case.other_args))), case.dynamic_shapes)
@@ -215,7 +232,11 @@ EDGES = {f"edges {tvm_name(dtype)}": partial(edge_values, dtype) for dtype in (*
 FUSED = {
     f"fused {tvm_name(dtype)}": partial(beside_products, dtype)
     for dtype in (torch.bool, *INTEGERS, *FLOATS)
-} | {"fused shapes": around_products_and_sums, "fused thin": thin_reductions}
+} | {
+    "fused shapes": around_products_and_sums,
+    "fused thin": thin_reductions,
+    "fused sums": sizes_that_are_sums,
+}
 OTHERS = {"guards": guards, "edges subnormal": subnormals, "edges scatter": long_scatters}
 ZOO = {f"zoo {name}": partial(model, name) for name in zoo.MODELS}
 TIMED = {f"time {name}": partial(timed, name) for name in benchmark_cases.SUITES["division"]}

@@ -15,7 +15,7 @@ from ...primitives.marks import marked
 from ...primitives.traits import Traits, legalize
 from ..phases import Phase
 from .products import convolution, on_tensor_cores
-from .rules import LeaveUnrollingToNvcc, Pointwise
+from .rules import LeaveUnrollingToNvcc, NameSizes, Pointwise
 
 
 def _tensor_core_dtypes(target: Target) -> list[str]:
@@ -30,7 +30,7 @@ def _traits(target: Target) -> Traits:
         "relax.matmul": partial(on_tensor_cores, _tensor_core_dtypes(target)),
         **{f"relax.nn.conv{rank}d": convolution for rank in (1, 2, 3)},
     }
-    return replace(Traits.of(target), lowerings=lowerings)
+    return replace(Traits.of(target), names_sizes=True, lowerings=lowerings)
 
 
 def phases(target: Target, lift_params: bool) -> list[Phase]:
@@ -58,7 +58,9 @@ def phases(target: Target, lift_params: bool) -> list[Phase]:
                 passes.DeadCodeElimination(),
             ],
         ),
-        Phase("schedule", [dlight.ApplyDefaultSchedule(*rules), LeaveUnrollingToNvcc()]),
+        Phase(
+            "schedule", [NameSizes(), dlight.ApplyDefaultSchedule(*rules), LeaveUnrollingToNvcc()]
+        ),
         # Any module that is built from here on gets exact arithmetic, and launches that fit.
         Phase("exact_arithmetic", [tvm.transform.module_pass(lambda x, _: marked(x), 0, "Mark")]),
         Phase("plan_memory", [*cuda.dataflow_lower_passes(target), *cuda.finalize_passes(target)]),

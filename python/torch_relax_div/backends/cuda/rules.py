@@ -9,6 +9,7 @@ from tvm.s_tir import dlight
 from tvm.target import Target
 
 from ...ir.function import collect, rewrite
+from ...ir.kernels import with_named_sizes
 from ...ir.scalar import static
 
 _EXPLICIT = "pragma_unroll_explicit"
@@ -62,6 +63,14 @@ def _move_in_vectors(schedule: s_tir.Schedule, block: Any, loop: Any) -> None:
     schedule.reverse_compute_at(copies[-1], loop, preserve_unit_loops=True)
     for copy in copies:
         schedule.vectorize(schedule.get_loops(copy)[-1])
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+class NameSizes:
+    def transform_function(
+        self, function: tirx.PrimFunc, _module: tvm.IRModule, _context: Any
+    ) -> tirx.PrimFunc:
+        return with_named_sizes(function)
 
 
 @tirx.transform.prim_func_pass(opt_level=0)
