@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api.analysis import analyze as analyze
     from .api.compiler import compile as compile
+    from .api.language import compile_generator as compile_generator
     from .api.verification import verify as verify
     from .backends import get_pipeline as get_pipeline
     from .backends import host_target as host_target
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from .frontend.fx import from_fx as from_fx
     from .frontend.registry import converter as converter
     from .frontend.registry import decomposition as decomposition
+    from .runtime.generation import TextGenerator as TextGenerator
     from .runtime.module import CompiledModule as CompiledModule
     from .runtime.module import load as load
 
@@ -27,10 +29,12 @@ _MODULES = {
     "CompiledModule": ".runtime.module",
     "ExportedProgramTranslator": ".frontend.exported_program",
     "FXTranslator": ".frontend.fx",
+    "TextGenerator": ".runtime.generation",
     "TranslationError": ".errors",
     "UnsupportedOperatorError": ".errors",
     "analyze": ".api.analysis",
     "compile": ".api.compiler",
+    "compile_generator": ".api.language",
     "converter": ".frontend.registry",
     "decomposition": ".frontend.registry",
     "from_exported_program": ".frontend.exported_program",
@@ -40,7 +44,7 @@ _MODULES = {
     "load": ".runtime.module",
     "verify": ".api.verification",
 }
-__all__ = list(_MODULES)
+__all__ = [name for name in _MODULES if name != "compile_generator"]  # That needs transformers.
 
 
 def __getattr__(name: str) -> Any:
@@ -50,4 +54,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return list(_MODULES)

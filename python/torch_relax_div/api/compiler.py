@@ -1,6 +1,6 @@
 """From a PyTorch program to something that can be called."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,13 +14,16 @@ from tvm.target import Target, codegen
 from ..backends import get_pipeline, resolve_target
 from ..backends.cpu.openmp import with_thread_sharing
 from ..backends.cuda.memory import with_borrowed_memory
-from ..frontend import variants
 from ..frontend.capture import module as capture_module
+from ..frontend.entry_points import export_entry_points, translate_entry_points
 from ..ir.function import collect
+from ..passes.in_place import write_in_place
 from ..passes.weights import detach_weights
 from ..runtime import gpu, structure
+from ..runtime.entry_point import EntryPoint
 from ..runtime.library import Native
-from ..runtime.module import CompiledModule, Outputs
+from ..runtime.module import CompiledModule
+from ..runtime.state import State, compact
 from .linking import shared_library
 from .progress import progress
 
@@ -56,12 +59,13 @@ def build(
     triple = str(host.attrs.get("mtriple") or codegen.llvm_get_system_triple())
     return Native(
         load=lambda: executable.mod,
-        weights=[torch.from_dlpack(weight) for weight in weights],
+        weights=[torch.from_dlpack(weight) for weight in weights.tensors],
         export=partial(shared_library, executable),
         device=device,
         architecture=triple.partition("-")[0].replace("arm64", "aarch64"),
         features=sorted(map(str, codegen.llvm_get_cpu_features(host))),
         has_dynamic_sizes=has_dynamic_sizes,
+        wild_flag=weights.wild,
         kernels=None if host is target else _kernels(target),
     )
 
@@ -79,42 +83,52 @@ def compile(
 
     Args:
         model: An `ExportedProgram`; or a module or function, with example `args` and `kwargs`.
+            For several entry points: a dict of programs, or a module with a dict from the names of
+            its methods to their `args`. Then `kwargs` and `dynamic_shapes` go by name too.
         dynamic_shapes: As in `torch.export.export`.
         target: A TVM target, or anything that `tvm.target.Target` takes.
         runtime_checks: As in `from_exported_program`.
     """
     with progress() as step:
         step("exporting")
-        export = capture_module.export(model, args, kwargs, dynamic_shapes)
-        return compile_export(export, model, target, runtime_checks, step)
+        exports = export_entry_points(model, args, kwargs, dynamic_shapes)
+        return compile_exports(exports, target, runtime_checks, step)
 
 
-def choose_target(target: Any, exported: ExportedProgram) -> tuple[Target, torch.device]:
+def choose_target(target: Any, *programs: ExportedProgram) -> tuple[Target, torch.device]:
     """Also the device that the program will run on."""
-    fakes = [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")]
+    fakes = [
+        node.meta.get("val") for x in programs for node in x.graph.find_nodes(op="placeholder")
+    ]
     device = next((x.device for x in fakes if isinstance(x, torch.Tensor) and x.is_cuda), None)
     target = resolve_target("cuda" if target is None and device else target, device)
     return target, torch.device("cpu") if target.kind.name == "llvm" else device or gpu.current()
 
 
-def compile_export(
-    export: capture_module.Export,
-    model: Any,
+def compile_exports(
+    exports: Mapping[str, tuple[Any, capture_module.Export]],
     target: Any,
     runtime_checks: bool = True,
     step: Callable[[str], None] = lambda _: None,
 ) -> CompiledModule:
-    target, device = choose_target(target, export.exported)
+    """For each entry point: what was exported, and the result of that."""
+    target, device = choose_target(target, *(x.exported for _, x in exports.values()))
     step("translating")
-    translation = variants.translate(model, export, runtime_checks)
-    native = build(translation.module, target, device, step)
-    spec = export.exported.call_spec.out_spec
-    compiled = CompiledModule(
-        native,
-        capture_module.signature(translation.program, export, model),
-        Outputs(partial(_unflatten, spec), partial(structure.describe, spec)),
-        {weight.name: weight.tensor for weight in translation.program.state},
-    )
+    module, programs = translate_entry_points(exports, runtime_checks)
+    native = build(write_in_place(module) if device.type == "cpu" else module, target, device, step)
+    entries = {}
+    for (name, (model, export)), (function, program) in zip(exports.items(), programs.items()):
+        spec = export.exported.call_spec.out_spec
+        entries[name] = EntryPoint(
+            function,
+            capture_module.signature(program, export, model),
+            partial(_unflatten, spec),
+            partial(structure.describe, spec),
+            [weight.name for weight in program.state],
+            [weight.name for weight in program.state if weight.node in program.mutations],
+        )
+    initial = {x.name: compact(x.tensor) for program in programs.values() for x in program.state}
+    compiled = CompiledModule(native, entries, State(initial, initial, device))
     if native.obstacle() is None:
         compiled.prepare()
     return compiled

@@ -16,7 +16,7 @@ from ..frontend.capture.program import capture, default_dtype, operator_name
 from ..frontend.capture.source import location
 from ..frontend.exported_program import ExportedProgramTranslator
 from ..runtime.library import Library
-from .compiler import build, choose_target, compile_export
+from .compiler import build, choose_target, compile_exports
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ def verify(
         export = capture_module.export(model, args, kwargs, dynamic_shapes)
         eager = capture_module.as_module(model)
     call = pytree.tree_map_only(np.ndarray, torch.tensor, (tuple(args or ()), kwargs or {}))
-    compiled = compile_export(export, model, target)
+    compiled = compile_exports({"forward": (model, export)}, target)
     named = dict(eager.named_buffers(remove_duplicate=False))
     named |= eager.named_parameters(remove_duplicate=False)
     written = [name for name in compiled.state if name in named]

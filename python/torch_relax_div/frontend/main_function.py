@@ -14,6 +14,7 @@ from ..dtypes import SUPPORTED, tvm_name
 from ..errors import Refusal, Unsupported, UnsupportedOperatorError
 from ..ir.scalar import Size, index, is_nan, kind, literal, negate
 from ..ir.symbolic import SYMBOLIC
+from ..ir.tags import WRITTEN
 from ..ir.values import constant, dtype_of, is_empty, is_symbolic, is_tensor, shape_of
 from ..primitives.marks import marked
 from . import ops  # noqa: F401  (registers the converters)
@@ -232,6 +233,11 @@ def build_module(
         builder.emit_func_output(result)
 
     attrs: dict[str, Any] = _size_bounds(t)
+    if program.mutations:
+        positions = [[*declared, *state].index(node) for node in program.mutations]
+        attrs[WRITTEN] = [
+            [n for n in positions if (n >= len(declared)) == x] for x in (False, True)
+        ]
     if convention.keep_params_as_input:
         attrs["num_input"] = len(declared) + len(state)
         attrs["params"] = [constant(weight.tensor).value for _, weight in kept]

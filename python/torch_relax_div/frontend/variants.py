@@ -27,7 +27,6 @@ from .capture.program import TRANSLATION_LOCK, Program, capture
 from .capture.small_sizes import Assumption, Sizes, doubtful_sizes, is_same_program
 from .exported_program import ExportedProgramTranslator
 
-_GENERAL = "any_sizes"
 # Past this, a call with a size that is still in doubt raises. Sizes of 0 get only the first half.
 _MOST_EXPORTS = 48
 
@@ -42,15 +41,18 @@ class Translation:
         return self.translator.program
 
 
-def _translate(
-    export: Export, translator: ExportedProgramTranslator, **changes: Any
+def translated(
+    program: Program, runtime_checks: bool, beside: tvm.IRModule, earlier: Translation | None
 ) -> Translation:
-    with TRANSLATION_LOCK:
-        program = dataclasses.replace(capture(export.exported), **changes)
+    """Into a module that has other functions already, and with the constants of an earlier one."""
+    translator = ExportedProgramTranslator(runtime_checks=runtime_checks)
+    translator.block_builder = relax.BlockBuilder(beside.clone())
+    known = earlier.translator.params if earlier else {}
+    translator.params = {k: x for k, x in known.items() if isinstance(x, ir.GenericConst)}
     return Translation(translator.translate_program(program), translator)
 
 
-def _renamed(module: tvm.IRModule, name: str) -> tvm.IRModule:
+def renamed(module: tvm.IRModule, name: str) -> tvm.IRModule:
     """With another name for `main`."""
     functions = {key: f for key, f in module.functions_items() if key.name_hint != "main"}
     builder = relax.BlockBuilder(tvm.IRModule(functions))
@@ -65,7 +67,8 @@ def _dimensions(program_inputs: list[Any]) -> list[Any]:
 
 
 class _Search:
-    def __init__(self, model: Any, export: Export, general: Translation):
+    def __init__(self, model: Any, export: Export, general: Translation, name: str):
+        self.name = name
         self._model, self._export, self._general = model, export, general
         self._dimensions = _dimensions(general.program.user_inputs)
         symbolic = [n.node for n in self._dimensions if isinstance(n, torch.SymInt)]
@@ -76,7 +79,7 @@ class _Search:
         }
         self._small = {x: general.program.small_sizes(x) for x in self._examples}
         self._exports: dict[frozenset, Export | Exception] = {}
-        self.functions = _renamed(general.module, _GENERAL)
+        self.functions = renamed(general.module, f"{name}_any_sizes")
         # By the sizes that they are for: the name of a function, or why there is none.
         self.cases: dict[frozenset, str | Exception] = {}
 
@@ -139,8 +142,8 @@ class _Search:
                 other = self._exported(key)
                 if key in checked or not self._is_same(export, other, key):
                     case = self._translated(other)
-                    self.cases[key] = name = f"small_sizes{len(self.cases)}"
-                    self.functions = _renamed(case.module, name)
+                    self.cases[key] = name = f"{self.name}_small_sizes{len(self.cases)}"
+                    self.functions = renamed(case.module, name)
                     self.explore(other, case, key)
                 elif is_new:
                     self.explore(other, None, key)
@@ -159,23 +162,23 @@ class _Search:
         return found
 
     def _translated(self, export: Export) -> Translation:
-        general = self._general.translator
-        translator = ExportedProgramTranslator(runtime_checks=general.checks.enabled)
-        translator.block_builder = relax.BlockBuilder(self.functions.clone())
-        translator.params = {
-            k: x for k, x in general.params.items() if isinstance(x, ir.GenericConst)
-        }
+        general = self._general
+        with TRANSLATION_LOCK:
+            program = capture(export.exported).with_state({x.name for x in general.program.state})
         # The sizes that are left open have the caller's ranges, which are checked on each call.
-        translation = _translate(export, translator, admits_small_sizes=True)
-
+        program = dataclasses.replace(program, admits_small_sizes=True)
+        translation = translated(
+            program, general.translator.checks.enabled, self.functions, general
+        )
         if _convention(export, translation) != _convention(self._export, self._general):
             raise TranslationError("it returns or writes other things than for larger sizes")
         return translation
 
 
 def _convention(export: Export, translation: Translation) -> Any:
-    written = [node.name for node in translation.program.mutations]
-    return export.exported.call_spec.out_spec, written, export.layouts
+    program = translation.program
+    names = [node.name for node in program.mutations], [x.name for x in program.state]
+    return export.exported.call_spec.out_spec, names, export.layouts
 
 
 def _checked(translation: Translation) -> list[Assumption]:
@@ -209,7 +212,7 @@ def _dispatching(general: Translation, search: _Search) -> tvm.IRModule:
 
     def choose(remaining: list[frozenset]) -> Any:
         if not remaining:
-            return call(_GENERAL)
+            return call(f"{search.name}_any_sizes")
         key, *rest = remaining
         is_chosen = all_of(t.symbols.values[symbol] == n for symbol, n in key)
 
@@ -222,7 +225,7 @@ def _dispatching(general: Translation, search: _Search) -> tvm.IRModule:
                 f"the program takes another path when {sizes}, and that cannot be compiled: {cause}"
             )
             builder.emit(failing_unless(tirx.Not(is_chosen), check_message("ValueError", text)))
-            return call(_GENERAL)
+            return call(f"{search.name}_any_sizes")
 
         arms = branch(builder, take), branch(builder, lambda: choose(rest))
         return builder.emit(relax.If(is_chosen, *arms))
@@ -235,14 +238,13 @@ def _dispatching(general: Translation, search: _Search) -> tvm.IRModule:
     return marked(module)
 
 
-def translate(model: Any, export: Export, runtime_checks: bool) -> Translation:
-    """`model` is what `export` was made from."""
-    general = _translate(export, ExportedProgramTranslator(runtime_checks=runtime_checks))
+def with_variants(model: Any, export: Export, general: Translation, name: str) -> tvm.IRModule:
+    """`model` is what `export` was made from. The names of new functions start with `name`."""
     if model is export.exported:
-        return general
-    search = _Search(model, export, general)
+        return general.module
+    search = _Search(model, export, general, name)
     search.explore(export, general, frozenset())
     if not search.cases:
-        return general
+        return general.module
     with TRANSLATION_LOCK:
-        return Translation(_dispatching(general, search), general.translator)
+        return _dispatching(general, search)

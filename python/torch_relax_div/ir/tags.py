@@ -8,6 +8,8 @@ from typing import Any
 from tvm import tirx
 
 _KEY = "torch_relax_div.tag"
+# An attribute of a Relax function: the inputs and the state whose new values are its last results.
+WRITTEN = "torch_relax_div.written"
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,13 @@ class ErrorFlag(Tag):
 @dataclass(frozen=True)
 class Scatter(Tag):
     """Copies its first operand, and then makes one store at each step of each lane."""
+
+
+@dataclass(frozen=True)
+class InPlace(Tag):
+    """Writes to its first operand, and sets its last if a value that it writes is not tame."""
+
+    is_state: bool  # Then nothing else has written to the operand unseen.
 
 
 @dataclass(frozen=True)

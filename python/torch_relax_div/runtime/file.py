@@ -1,5 +1,6 @@
 """The saved form of a compiled program: a zip archive with no pickle in it."""
 
+import copy
 import dataclasses
 import errno
 import json
@@ -10,6 +11,7 @@ import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,20 +21,23 @@ import tvm_ffi
 
 from ..dtypes import tvm_name
 from . import gpu
+from .entry_point import EntryPoint
 from .library import Native
 from .signature import Dimension, Input, Signature
-from .structure import Structure
+from .state import is_zeros, zeros
+from .structure import rebuilder
 
 FORMAT = "torch_relax_div"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST, _LIBRARY = "manifest.json", "library.so"
+_STATES = "initial_state", "state"
+_NATIVE_FIELDS = "architecture", "features", "has_dynamic_sizes", "wild_flag"
 
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
     native: Native
-    signature: Signature
-    outputs: Structure
+    entries: Mapping[str, EntryPoint]
     initial_state: Mapping[str, torch.Tensor]
     state: Mapping[str, torch.Tensor]
 
@@ -42,13 +47,17 @@ def _tvm_series() -> str:
 
 
 def _describe(tensor: torch.Tensor) -> dict[str, Any]:
-    return {"dtype": tvm_name(tensor.dtype), "shape": list(tensor.shape)}
+    return {
+        "dtype": tvm_name(tensor.dtype),
+        "shape": list(tensor.shape),
+        "is_zero": is_zeros(tensor),
+    }
 
 
 def _write_tensors(archive: zipfile.ZipFile, folder: str, tensors: Iterable[torch.Tensor]) -> None:
     for number, tensor in enumerate(tensors):
         with archive.open(f"{folder}/{number}", "w", force_zip64=True) as entry:
-            if tensor.numel():
+            if tensor.numel() and not is_zeros(tensor):
                 entry.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
@@ -73,34 +82,39 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         finished.replace(destination)
 
 
+def _describe_entry(entry: EntryPoint) -> dict[str, Any]:
+    return {
+        "function": entry.function,
+        "signature": dataclasses.asdict(entry.signature),
+        "outputs": entry.describe(),
+        "state": list(entry.state),
+        "written": list(entry.written),
+    }
+
+
 def write(file: IO[bytes], contents: Contents) -> None:
-    native, state = contents.native, contents.state
-    described = dataclasses.asdict(contents.signature)
-    for leaf in described["inputs"]:
-        if leaf["layout"] is None:
-            del leaf["layout"]
+    native = contents.native
     manifest = {
         "format": FORMAT,
         "version": FORMAT_VERSION,
         "tvm": _tvm_series(),
         "device": native.device.type,
-        "architecture": native.architecture,
-        "features": native.features,
-        "has_dynamic_sizes": native.has_dynamic_sizes,
-        "signature": described,
-        "outputs": contents.outputs,
-        "state": [{"name": name, **_describe(x)} for name, x in state.items()],
+        "gpu": native.kernels and dataclasses.asdict(native.kernels),
+        **{key: getattr(native, key) for key in _NATIVE_FIELDS},
+        "entry_points": {name: _describe_entry(x) for name, x in contents.entries.items()},
+        **{
+            kind: [{"name": name, **_describe(x)} for name, x in getattr(contents, kind).items()]
+            for kind in _STATES
+        },
         "weights": [_describe(x) for x in native.weights],
     }
-    if native.kernels:
-        manifest["gpu"] = dataclasses.asdict(native.kernels)
     library = native.export()
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
         archive.writestr(_LIBRARY, library)
         _write_tensors(archive, "weights", native.weights)
-        _write_tensors(archive, "initial_state", contents.initial_state.values())
-        _write_tensors(archive, "state", state.values())
+        for kind in _STATES:
+            _write_tensors(archive, kind, getattr(contents, kind).values())
 
 
 @contextmanager
@@ -124,16 +138,40 @@ def _read_input(fields: dict[str, Any]) -> Input:
     return Input(**{**fields, "shape": shape, "integer": integer})
 
 
+def _read_entry(fields: dict[str, Any]) -> EntryPoint:
+    signature, outputs = fields["signature"], fields["outputs"]
+    return EntryPoint(
+        fields["function"],
+        Signature(**{**signature, "inputs": list(map(_read_input, signature["inputs"]))}),
+        rebuilder(outputs),
+        partial(copy.copy, outputs),
+        fields["state"],
+        fields["written"],
+    )
+
+
+def _from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
+    weights, state = ([x | {"is_zero": False} for x in manifest[k]] for k in ("weights", "state"))
+    names = [x["name"] for x in state]
+    entry = {key: manifest[key] for key in ("signature", "outputs")}
+    entries = {"forward": {**entry, "function": "main", "state": names, "written": names}}
+    added = {"gpu": None, "wild_flag": None, "entry_points": entries, "weights": weights}
+    return manifest | added | dict.fromkeys(_STATES, state)
+
+
 def _read_tensors(archive: zipfile.ZipFile, kind: str, entries: list[Any]) -> list[torch.Tensor]:
     """Mapped from private copies: unused rows stay on disk, and the archive may change freely."""
     tensors = []
     for number, entry in enumerate(entries):
         # A packed weight may have a dtype that no program has, such as uint16 for bfloat16.
         shape, dtype = entry["shape"], getattr(torch, entry["dtype"])
-        with tempfile.NamedTemporaryFile() as copy, archive.open(f"{kind}/{number}") as member:
-            shutil.copyfileobj(member, copy)
-            copy.flush()
-            flat = torch.from_file(copy.name, shared=False, size=math.prod(shape), dtype=dtype)
+        if entry["is_zero"]:
+            tensors.append(zeros(shape, dtype))
+            continue
+        with tempfile.NamedTemporaryFile() as own, archive.open(f"{kind}/{number}") as member:
+            shutil.copyfileobj(member, own)
+            own.flush()
+            flat = torch.from_file(own.name, shared=False, size=math.prod(shape), dtype=dtype)
         tensors.append(flat.view(shape))
     return tensors
 
@@ -156,13 +194,14 @@ def read(source: IO[bytes], name: object, device: torch.device | None = None) ->
         if manifest["format"] != FORMAT:
             raise KeyError("format")
         version = manifest["version"]
-    if version != FORMAT_VERSION:
+        manifest = _from_format_1(manifest) if version == 1 else manifest
+    if version not in (1, FORMAT_VERSION):
         raise ValueError(f"{name} has format version {version}; upgrade torch_relax_div to load it")
     if manifest["tvm"] != _tvm_series():
         raise ValueError(
             f"{name} was built with TVM {manifest['tvm']}, and TVM {_tvm_series()} is installed"
         )
-    kernels = gpu.Kernels(**manifest["gpu"]) if "gpu" in manifest else None
+    kernels = manifest["gpu"] and gpu.Kernels(**manifest["gpu"])
     device = device or (gpu.current() if manifest["device"] == "cuda" else torch.device("cpu"))
     may_hold_source = device.type == "cuda" and not (kernels and kernels.are_compiled)
     native = Native(
@@ -171,18 +210,14 @@ def read(source: IO[bytes], name: object, device: torch.device | None = None) ->
         weights=[],
         device=device,
         kernels=kernels,
-        **{key: manifest[key] for key in ("architecture", "features", "has_dynamic_sizes")},
+        **{key: manifest[key] for key in _NATIVE_FIELDS},
     )
     if (obstacle := native.obstacle()) is not None:
         raise RuntimeError(f"cannot load {name}: {obstacle}")
     with _reading(name):
         library = archive.read(_LIBRARY)  # This verifies its checksum before any of it runs.
-        fields = manifest["signature"]
-        signature = Signature(**{**fields, "inputs": list(map(_read_input, fields["inputs"]))})
+        entries = {name: _read_entry(x) for name, x in manifest["entry_points"].items()}
         native.weights.extend(_read_tensors(archive, "weights", manifest["weights"]))
         names = [entry["name"] for entry in manifest["state"]]
-        initial, current = (
-            dict(zip(names, _read_tensors(archive, kind, manifest["state"])))
-            for kind in ("initial_state", "state")
-        )
-        return Contents(native, signature, manifest["outputs"], initial, current)
+        states = (dict(zip(names, _read_tensors(archive, x, manifest[x]))) for x in _STATES)
+        return Contents(native, entries, *states)

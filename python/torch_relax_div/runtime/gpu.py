@@ -14,7 +14,16 @@ import tvm_ffi
 ALLOCATE, SCRATCH = "torch_relax_div.allocate", "torch_relax_div.scratch"
 NO_GPU = "torch finds no GPU: install an NVIDIA driver and a CUDA build of torch"
 
-_call = threading.local()
+
+class _Call(threading.local):
+    """What this thread's call has been lent."""
+
+    def __init__(self) -> None:
+        self.storages: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self.scratch: dict[int, torch.Tensor] = {}
+
+
+_call = _Call()
 _pool_lock = threading.Lock()
 tvm_ffi.register_error("OutOfMemoryError", torch.OutOfMemoryError)
 
@@ -60,7 +69,7 @@ def obstacle(kernels: Kernels | None, device: torch.device) -> str | None:
 
 
 def _block(size: int) -> torch.Tensor:
-    return torch.empty(max(size, 1), dtype=torch.uint8, device=_call.device)
+    return torch.empty(max(size, 1), dtype=torch.uint8, device=current())
 
 
 @tvm_ffi.register_global_func(ALLOCATE)
@@ -85,16 +94,16 @@ def _in_own_storage(x: Any) -> Any:
 
 def run(device: torch.device, main: Callable[[], list[Any]]) -> list[Any]:
     stream = torch.cuda.current_stream(device).cuda_stream
-    _call.device, _call.storages, _call.scratch = device, WeakValueDictionary(), {}
     with torch.cuda.device(device), tvm_ffi.use_raw_stream(tvm.cuda(device.index), stream):
         try:
             return list(map(_in_own_storage, main()))
         finally:
+            _call.storages.clear()
             _call.scratch.clear()
 
 
 def run_alone(device: torch.device, main: Callable[[], list[Any]]) -> list[Any]:
-    """For a file that names no GPU architecture. Its code is safe only on the default stream."""
+    """For a file of format 1. Its code is safe only on the default stream."""
     with _pool_lock:
         torch.cuda.synchronize(device)
         with torch.cuda.stream(torch.cuda.default_stream(device)):

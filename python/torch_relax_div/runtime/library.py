@@ -5,12 +5,13 @@ import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 import tvm
 import tvm_ffi
+from torch.utils.weak import WeakTensorKeyDictionary
 from tvm.runtime.vm import VirtualMachine
 
 from ..errors import failed_check
@@ -59,6 +60,7 @@ class Native:
     features: list[str]  # The instruction sets that it may use, by LLVM's names.
     has_dynamic_sizes: bool
     kernels: gpu.Kernels | None = None
+    wild_flag: int | None = None  # The weight in whose place a `State`'s flag may be passed.
 
     def obstacle(self) -> str | None:
         """Why the code cannot run on this machine, if it cannot."""
@@ -94,31 +96,45 @@ class Library:
                 weakref.finalize(self, gpu.release, vars(self)).atexit = False
             else:
                 _share_threads(self._module)
-            self._idle = [self._new_main()]  # A virtual machine serves one call at a time.
+            self._idle = [self._new_functions()]  # A virtual machine serves one call at a time.
+        self._flagged = WeakTensorKeyDictionary()
 
     def new_machine(self) -> VirtualMachine:
         device = tvm.device(self.device.type, self.device.index or 0)
         return VirtualMachine(self._module, device, self._allocator)
 
-    def _new_main(self) -> Callable[..., Any]:
-        return self.new_machine()["main"]
+    def _new_functions(self) -> Callable[[str], Any]:
+        return cache(self.new_machine().__getitem__)
 
-    def __call__(self, arguments: list[Any]) -> list[Any]:
+    @property
+    def takes_flag(self) -> bool:
+        return self._native.wild_flag is not None
+
+    def __call__(
+        self, arguments: list[Any], function: str = "main", flag: torch.Tensor | None = None
+    ) -> list[Any]:
+        work = partial(self._run, function, arguments, self._weights_with(flag))
         if not self._is_gpu:
-            return self._run(arguments)
-        run = gpu.run if self._native.kernels else gpu.run_alone
-        return run(self.device, partial(self._run, arguments))
+            return work()
+        return (gpu.run if self._native.kernels else gpu.run_alone)(self.device, work)
 
-    def _run(self, arguments: list[Any]) -> list[Any]:
+    def _weights_with(self, flag: torch.Tensor | None) -> Any:
+        if flag is not None and flag not in self._flagged:
+            weights = list(self.weights)
+            weights[self._native.wild_flag or 0] = tvm.runtime.from_dlpack(flag.detach())
+            self._flagged[flag] = tvm.runtime.convert(weights)
+        return self.weights if flag is None else self._flagged[flag]
+
+    def _run(self, function: str, arguments: list[Any], weights: Any) -> list[Any]:
         torch.get_num_threads()  # Torch applies its thread count to a new thread when first asked.
         try:
-            main = self._idle.pop()
+            functions = self._idle.pop()
         except IndexError:
-            main = self._new_main()
+            functions = self._new_functions()
         try:
-            results = main(*map(_passable, arguments), self.weights)
+            results = functions(function)(*map(_passable, arguments), weights)
         except RuntimeError as error:
             raise failed_check(error) or error from None
         finally:
-            self._idle.append(main)
+            self._idle.append(functions)
         return [torch.from_dlpack(x) if isinstance(x, tvm.runtime.Tensor) else x for x in results]

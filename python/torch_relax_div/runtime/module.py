@@ -1,30 +1,18 @@
 """A compiled program that is called like the module that it came from."""
 
-import copy
 import io
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import cached_property, partial
-from types import MappingProxyType
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import IO, Any
 
-import numpy as np
 import torch
 
+from .entry_point import EntryPoint
 from .file import Contents, read, replacing, write
 from .library import Library, Native
-from .memory import overlap, repeats_elements, unaliased
 from .signature import Signature
-from .structure import Structure, rebuilder
-
-
-@dataclass(frozen=True)
-class Outputs:
-    rebuild: Callable[[Iterator[Any]], Any]
-    describe: Callable[[], Structure]
+from .state import State
 
 
 class CompiledModule:
@@ -33,21 +21,8 @@ class CompiledModule:
     Results never need gradients; `torch.compile(model, backend="relax_div")` is for training.
     """
 
-    def __init__(
-        self,
-        native: Native,
-        signature: Signature,
-        outputs: Outputs,
-        initial_state: Mapping[str, torch.Tensor],
-    ):
-        self._native, self._signature, self._outputs = native, signature, outputs
-        self._initial_state = {
-            name: x.detach().to("cpu", copy=True) for name, x in initial_state.items()
-        }
-        passed = [leaf for leaf in signature.inputs if leaf.is_passed]
-        self._paths = [leaf.path for leaf in passed]
-        self._mutated = [position for position, leaf in enumerate(passed) if leaf.is_mutated]
-        self._lock = threading.Lock()
+    def __init__(self, native: Native, entries: Mapping[str, EntryPoint], state: State):
+        self._native, self._entries, self._state = native, entries, state
         self._library: Library | None = None
 
     def prepare(self) -> Library:
@@ -60,37 +35,44 @@ class CompiledModule:
     def device(self) -> torch.device:
         return self._native.device
 
-    def flat_inputs(self, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
-        """Checks a call, and gives the tensors and ints that the library's `main` takes for it."""
-        return self._signature.bind(args, kwargs, self.device)[0]
+    @property
+    def entry_points(self) -> dict[str, Callable[..., Any]]:
+        """By name. They share the weights and the state."""
+        return {name: partial(self._call, entry) for name, entry in self._entries.items()}
 
-    @cached_property
+    @property
+    def signature(self) -> Signature:
+        return self._forward().signature
+
+    @property
     def state(self) -> Mapping[str, torch.Tensor]:
         """The buffers that the program writes to, by name. Calls update these tensors in place."""
-        with torch.inference_mode(False):
-            state = {
-                name: x.to(self._native.device, copy=True)
-                for name, x in self._initial_state.items()
-            }
-        return MappingProxyType(state)
+        return self._state
 
     def reset_state(self) -> None:
         """Gives the state the values that it had when the program was compiled."""
-        with self._lock:
-            for name, tensor in self.state.items():
-                tensor.copy_(self._initial_state[name])
+        self._state.reset()
 
-    def _write(self, file: IO[bytes]) -> None:
-        with self._lock:
-            current = self._initial_state if self._library is None else self.state
-            state = {name: tensor.to("cpu", copy=True) for name, tensor in current.items()}
-        outputs = self._outputs.describe()
-        write(file, Contents(self._native, self._signature, outputs, self._initial_state, state))
+    def with_fresh_state(self) -> "CompiledModule":
+        """Another module on the same code and weights, with the state of compile time."""
+        return self._with_state(self._state.initial)
+
+    def flat_inputs(self, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+        """Checks a call, and gives the tensors and ints that the library's `main` takes for it."""
+        return self.signature.bind(args, kwargs, self.device)[0]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the code, weights, signature and state to one file, for `load`."""
         with replacing(path) as file:
             self._write(file)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._forward(), *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in vars(self).get("_entries", ()):
+            raise AttributeError(f"a compiled module has no attribute or entry point {name!r}")
+        return partial(self._call, self._entries[name])
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._write(contents := io.BytesIO())
@@ -103,58 +85,29 @@ class CompiledModule:
 
     def __deepcopy__(self, _memo: Any) -> "CompiledModule":
         """Only the state can change, so the code and the weights are shared."""
-        other = CompiledModule(self._native, self._signature, self._outputs, self._initial_state)
-        other._library = self._library
-        with self._lock:
-            for name, tensor in other.state.items() if self._library else ():
-                tensor.copy_(self.state[name])
+        return self._with_state(self._state.current())
+
+    def _with_state(self, values: Mapping[str, torch.Tensor]) -> "CompiledModule":
+        other = self.__copy__()
+        other._state = State(self._state.initial, values, self.device)
         return other
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        library = self.prepare()
-        inputs, given = self._signature.bind(args, kwargs, self.device)
-        with self._lock if self._initial_state or self._mutated else nullcontext():
-            arguments, targets = [*inputs, *self.state.values()], [*given, *self.state.values()]
-            written = [*self._mutated, *range(len(inputs), len(arguments))]
-            self._check_writable(targets, written)
-            try:
-                results = library(arguments)
-            except ValueError as error:
-                shapes = [
-                    f"{path} {list(x.shape) if isinstance(x, torch.Tensor) else x}"
-                    for path, x in zip(self._paths, inputs)
-                ]
-                raise ValueError(f"{error}; got {', '.join(shapes)}") from None
-            results = unaliased(results, arguments)
-            count = len(results) - len(written)
-            for position, value in zip(written, results[count:]):
-                if isinstance(target := targets[position], np.ndarray):
-                    np.copyto(target, value.numpy())
-                else:
-                    target.detach().copy_(value)
-        return self._outputs.rebuild(iter(results[:count]))
+    def _forward(self) -> EntryPoint:
+        if "forward" not in self._entries:
+            raise TypeError(f"call one of the entry points: {', '.join(self._entries)}")
+        return self._entries["forward"]
 
-    def _check_writable(self, arguments: list[Any], written: list[int]) -> None:
-        """The graph was traced on separate tensors, so a write would not show through an alias."""
-        if not written:
-            return
-        names = [*self._paths, *self.state]
-        for position in written:
-            target, rule = arguments[position], f"{names[position]} is written to, so it must not"
-            if isinstance(target, np.ndarray) and not target.flags.writeable:
-                raise ValueError(f"{rule} be read-only")
-            if position < len(self._paths) and repeats_elements(target):
-                raise ValueError(f"{rule} be an expanded view, or overlap itself")
-            for other, value in enumerate(arguments[: len(self._paths)]):
-                if other != position and not isinstance(value, int) and overlap(target, value):
-                    raise ValueError(f"{rule} share memory with {names[other]}")
+    def _call(self, entry: EntryPoint, /, *args: Any, **kwargs: Any) -> Any:
+        return entry.call(self.prepare(), self._state, args, kwargs)
+
+    def _write(self, file: IO[bytes]) -> None:
+        state = self._state
+        write(file, Contents(self._native, self._entries, state.initial, state.current()))
 
 
 def _restored(saved: Contents) -> CompiledModule:
-    outputs = Outputs(rebuilder(saved.outputs), partial(copy.copy, saved.outputs))
-    module = CompiledModule(saved.native, saved.signature, outputs, saved.initial_state)
-    for name, tensor in saved.state.items():
-        module.state[name].copy_(tensor)
+    state = State(saved.initial_state, saved.state, saved.native.device)
+    module = CompiledModule(saved.native, saved.entries, state)
     module.prepare()
     return module
 

@@ -2,9 +2,9 @@
 
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest.mock import patch
 
@@ -64,6 +64,11 @@ class Program:
     guards: dict[sympy.Basic, bool]  # True once taken.
     original: fx.GraphModule | None = None  # As exported, with the operators that eager calls.
     admits_small_sizes: bool = False  # Whether a lower bound of 2 lets 0 and 1 pass.
+
+    def with_state(self, names: Set[str]) -> "Program":
+        """These weights are state too, as another entry point writes to them."""
+        state = [*self.state, *(x for x in self.weights if x.name in names)]
+        return replace(self, state=state, weights=[x for x in self.weights if x.name not in names])
 
     def take_guards(self) -> list[sympy.Basic]:
         """The guards that no earlier call returned. Tracing a decomposition can add some."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...dtypes import computation_dtype
 from ...ir.code import load
 from ...ir.function import LaneCode
 from ...ir.scalar import is_nan, select
@@ -57,11 +58,8 @@ def scatter_into(
     dtype, shape = dtype_of(x), shape_of(updates)
     if is_empty(shape):
         return x
-    wide = dtype if reduce is None else torch.int64 if not dtype.is_floating_point else dtype
-    if dtype.is_floating_point:
-        x, updates = t.widen(x), t.widen(updates)
-    else:
-        x, updates = t.cast(x, wide), t.cast(updates, wide)
+    wide = computation_dtype(dtype) if dtype.is_floating_point else torch.int64
+    x, updates = (t.cast(y, dtype if reduce is None else wide) for y in (x, updates))
     serial_axes = [axis for axis in range(len(shape)) if axis not in independent_axes]
 
     def write(code: LaneCode, old: Any, new: Any, *rest: Any) -> None:

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from tvm import tirx
+from tvm import ir, tirx
 
 from ...ir.scalar import (
     clamp,
@@ -42,6 +42,7 @@ from ._prelude import (
     rank_of,
     shape_of,
 )
+from .scatter import scatter_into
 
 
 @converter(aten.alias.default, aten.clone.default, aten.contiguous.default, aten.detach.default)
@@ -342,6 +343,12 @@ def _overwrite(t: Translator, x: Tensor, new: Tensor, axis: int, start: Size, st
         return x
     length = shape_of(new)[axis]
     new = t.assume_shape(t.cast(new, dtype_of(x)), replaced(shape_of(x), axis, length))
+    if isinstance(x, ir.Var) and t.block_builder.lookup_binding(x) is None:
+        # It is an argument, which a scatter can change in place.
+        axes = range(rank_of(x))
+        return scatter_into(
+            t, x, new, axes, [], lambda at: replaced(at, axis, start + at[axis] * step)
+        )
 
     def element(at: list[Scalar], old: Any, v: Any) -> Scalar:
         offset = at[axis] - start

@@ -20,6 +20,7 @@ class Graph:
         self.machine, self.widths = machine, widths
         self.nodes: list[Node] = []  # Operands come before their readers.
         self.values: dict[Any, Node] = {}
+        self.watched: dict[Any, Any] = {}  # Tensors, with the flag that is 0 if they are tame.
         self._made: dict[Any, Any] = {}
 
     def add(self, node: Node) -> Any:

@@ -11,9 +11,11 @@ from tvm import ir, relax, sym
 
 from ....ir.function import substitute
 from ....ir.scalar import Size, ceil_div, index, product, replaced, static
+from ....ir.tags import InPlace, tag_of
 from ....ir.values import shape_of
 from ....primitives.lowering import Lowering
 from ..machine import Machine
+from .attention import attention, keep_attention
 from .builder import Graph
 from .convolutions import convolution
 from .nodes import Map, Node, Reduce, typical
@@ -29,6 +31,8 @@ CONTRACTIONS: dict[str, Callable[..., Node | None]] = {
     "relax.nn.conv2d": convolution,
     "relax.nn.conv3d": convolution,
 }
+_ATTENTIONS = "relax.nn.attention", "relax.nn.attention_bias"
+_NODES = CONTRACTIONS | dict.fromkeys(_ATTENTIONS, attention)
 
 
 def _keep_product(e: Lowering, call: Any, *operands: Any) -> Any:
@@ -38,7 +42,11 @@ def _keep_product(e: Lowering, call: Any, *operands: Any) -> Any:
 
 
 # The other operators are read from their kernels.
-KEPT = {"relax.reshape": Lowering.keep, **dict.fromkeys(CONTRACTIONS, _keep_product)}
+KEPT = {
+    "relax.reshape": Lowering.keep,
+    **dict.fromkeys(CONTRACTIONS, _keep_product),
+    **dict.fromkeys(_ATTENTIONS, keep_attention),
+}
 
 
 def is_known_tensor(expression: Any) -> bool:
@@ -72,14 +80,18 @@ class Lifter(Graph):
         node = None
         if call.op.name == "relax.call_tir":
             node = self._kernel(call.args[0], list(call.args[1].fields), binding.var)
+        elif call.op.name == "relax.call_tir_inplace":
+            tag = tag_of(self._module[call.args[0]])
+            if isinstance(tag, InPlace) and tag.is_state:
+                self.watched[binding.var] = call.args[1].fields[-1]
         elif call.op.name == "relax.reshape" and is_known_tensor(call.args[0]):
             source, shape = self.node(call.args[0]), shape_of(binding.var)
             key = source, tvm_ffi.StructuralKey(binding.var.ty)
             node = self.once(key, partial(self.reshape, source, shape))
-        elif call.op.name in CONTRACTIONS and all(map(is_known_tensor, call.args)):
+        elif call.op.name in _NODES and all(map(is_known_tensor, call.args)):
             operands = [self.node(argument) for argument in call.args]
             result = shape_of(binding.var), str(binding.var.ty.dtype)
-            node = CONTRACTIONS[call.op.name](self, *operands, call.attrs, *result)
+            node = _NODES[call.op.name](self, *operands, call.attrs, *result)
         if node is not None:
             self.values[binding.var] = node
         return node

@@ -246,10 +246,12 @@ class Contraction(Node):
     packed_batch: Callable[[list[Scalar]], list[Scalar]]
     position: Callable[[list[Scalar], list[Scalar], Scalar], list[Scalar]]
     slides: bool = False  # Neighbouring rows read overlapping windows.
+    narrow: Any = None  # A `NarrowWeight`, if `packed` is its words.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.accesses = [Access(x, needs_memory=True) for x in (self.left, self.packed)]
+        operands = self.left, self.packed, *(self.narrow.parameters if self.narrow else ())
+        self.accesses = [Access(x, needs_memory=True) for x in operands]
         self.is_constant = self.left.is_constant and self.packed.is_constant
 
 

@@ -112,7 +112,7 @@ class Plan:
         if is_anchor(node):
             is_free = type(use.root) is Map and use.root not in self.anchors
             return is_free and not others and use.path is None
-        if isinstance(node, Reduce):
+        if type(node) is not Map:
             return False
         if node in self._light:
             return True

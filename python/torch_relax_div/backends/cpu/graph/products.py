@@ -1,6 +1,7 @@
 """Matrix products as graph nodes, and the register tile that suits each."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tvm import tirx
@@ -28,9 +29,11 @@ from .nodes import (
     typical,
     value_dtype,
 )
+from .weights import narrow_weight
 
 ACCUMULATORS = ("float32", "float64", "int32", "int64")
 _MOST_TILE_ROWS = 8  # Each row takes a general register for its address.
+_MANY_ROWS = 192
 
 
 def choose_tile(graph: Graph, right: Node, dtype: str, rows: Size, columns: Size) -> Tile:
@@ -47,7 +50,8 @@ def choose_tile(graph: Graph, right: Node, dtype: str, rows: Size, columns: Size
         else None
     )
     lanes = machine.lanes(dtype)
-    height, width = typical(rows), typical(columns)
+    # One row is as quick at any width, and other functions may have more rows for this weight.
+    height, width = _MANY_ROWS if key and is_unit(rows) else typical(rows), typical(columns)
 
     def cycles(tile: Tile) -> float:
         products, loads = tile.rows * tile.vectors, tile.rows + tile.vectors
@@ -64,7 +68,7 @@ def choose_tile(graph: Graph, right: Node, dtype: str, rows: Size, columns: Size
     tile = min(fitting, key=cycles)
     if key is not None:
         graph.widths[key] = tile.vectors
-    return tile
+    return replace(tile, rows=min(tile.rows, typical(rows)))
 
 
 def pack(
@@ -159,13 +163,21 @@ def matmul(
         return graph.add(sum_of_products("matvec", shape, dtype, [depth], factors))
 
     tile = choose_tile(graph, b, dtype, product(rows), columns)
-    packed = graph.once(
-        (b, tile.columns),
-        lambda: pack(graph, b, b.shape[:-2], [depth], columns, tile, lambda o, k, n: [*o, *k, n]),
+    narrow = graph.once((b, tile.columns, "narrow"), lambda: narrow_weight(graph, b, tile.columns))
+    packed = (
+        narrow.words
+        if narrow
+        else graph.once(
+            (b, tile.columns),
+            lambda: pack(
+                graph, b, b.shape[:-2], [depth], columns, tile, lambda o, k, n: [*o, *k, n]
+            ),
+        )
     )
     return graph.add(
         Contraction(
             "matmul", shape, dtype, batch, rows, columns, [depth], tile, a, packed,
             left_position, right_batch, lambda outer, row, column: [*outer, *row, column],
+            narrow=narrow,
         )
     )  # fmt: skip

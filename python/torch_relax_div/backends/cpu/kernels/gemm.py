@@ -1,5 +1,6 @@
 """The register-tiled kernel behind matrix products and convolutions."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -8,20 +9,34 @@ from tvm import DataType, ir, tirx
 from ....ir.code import Buffer, load
 from ....ir.function import collect, substitute
 from ....ir.intrinsics import IS_NAN
-from ....ir.scalar import Scalar, Size, ceil_div, index, minimum, product, ravel, static, unravel
-from ..graph.nodes import Contraction, Node
+from ....ir.scalar import (
+    Scalar,
+    Size,
+    ceil_div,
+    index,
+    literal,
+    minimum,
+    product,
+    ravel,
+    static,
+    unravel,
+)
+from ..graph.nodes import Contraction, Node, is_unit
+from ..graph.weights import UNROLLED
 from ..llvm.statements import free_registers, prefetch
 from .kernel import Kernel, from_storage
 from .loops import is_worth_threads
 from .nest import Loop, Vector, cover, merge_loops, outer_loops, split_loops, summed_in_blocks
+from .panels import expand_panel, stream_panel
 
 _CACHE_LINE = 64
+_SHARES = 256  # Of the panels. The threads' equal parts of them are then nearly equal in work.
 _LONGEST_SHORT_PRODUCT = 256
 
 
 def _has_small_panels(kernel: Kernel, node: Contraction) -> bool:
     size = product(node.packed.shape[-3:]) * DataType(node.packed.dtype).itemsize
-    return isinstance(size, int) and size <= kernel.machine.cache_bytes // 8
+    return not node.narrow and isinstance(size, int) and size <= kernel.machine.cache_bytes // 8
 
 
 def _tiles_in_a_block(kernel: Kernel, node: Contraction, tiles: Size) -> Size:
@@ -94,12 +109,15 @@ def _multiply(
     rows: list[Scalar],
     panel: Scalar,
     turn: Scalar,
+    expanded: Buffer | None,
 ) -> Buffer:
     """Accumulates one tile. `turn` counts the tiles that have used this panel before."""
     code, tile = kernel.code, node.tile
-    packed, start = kernel.locate(
-        node.packed, [*node.packed_batch(batch), panel, index(0), index(0)]
-    )
+    if expanded is None:
+        at = [*node.packed_batch(batch), panel, index(0), index(0)]
+        (packed, start), dtype = kernel.locate(node.packed, at), node.packed.dtype
+    else:
+        packed, start, dtype = expanded, index(0), node.dtype
     code.emit(free_registers(kernel.machine))  # The epilogue's constants would crowd out the tile.
     totals = code.scratch([tile.rows * tile.columns], node.dtype)
     slots = range(0, tile.rows * tile.columns, tile.lanes)
@@ -107,7 +125,7 @@ def _multiply(
     def accumulate(steps: list[Scalar]) -> None:
         known = {loop.variable: step for loop, step in zip(terms.steps, steps)}
         left, step = substitute([terms.left, terms.step], known)
-        if _is_streamed(kernel, node):
+        if expanded is None and _is_streamed(kernel, node):
             # The first tiles to use a panel each fetch a part of the next.
             line = _CACHE_LINE // DataType(node.packed.dtype).itemsize
             depth, parts = product(node.depth), ceil_div(tile.columns, line)
@@ -118,7 +136,7 @@ def _multiply(
             for column in range(0, tile.columns, tile.lanes):
                 with Vector(code, tile.lanes).lanes() as lane:
                     right = load(packed, [start + step * tile.columns + column + lane])
-                    term = factor * from_storage(right, node.packed.dtype).astype(node.dtype)
+                    term = factor * from_storage(right, dtype).astype(node.dtype)
                     place = [r * tile.columns + column + lane]
                     code.store(totals, place, load(totals, place) + term)
 
@@ -144,43 +162,95 @@ def _unrolls_epilogue(node: Contraction, terms: _Terms) -> bool:
     return is_cheap and isinstance(depth, int) and depth <= _LONGEST_SHORT_PRODUCT
 
 
-def write_contraction(kernel: Kernel, root: Node, node: Contraction) -> None:
-    """`root` is `node`, or an epilogue of it."""
-    code, tile = kernel.code, node.tile
-    height, width = product(node.rows), node.columns
-    tiles, panels = ceil_div(height, tile.rows), ceil_div(width, tile.columns)
+def _finish_row(
+    kernel: Kernel, node: Contraction, terms: _Terms, at: dict[Scalar, Scalar], panel: Scalar,
+    total: Callable[[Scalar], Scalar], how: int,
+) -> None:  # fmt: skip
+    """Stores the epilogue of one row of a panel, whose sums are `total(column)`."""
+    code, tile, width = kernel.code, node.tile, node.columns
+
+    def finish(vector: Vector) -> None:
+        with vector.lanes() as lane:
+            column = vector.start + lane
+            values = {**at, terms.column: panel * tile.columns + column, terms.total: total(column)}
+            target, result = substitute([terms.target, terms.result], values)
+            code.store(target.source, list(target.indices), result)
+
+    valid = (
+        tile.columns
+        if _is_even(node)
+        else static(minimum(tile.columns, width - panel * tile.columns))
+    )
+    cover(code, valid, tile.lanes, finish, how)
+
+
+def _is_even(node: Contraction) -> bool:
+    return isinstance(node.columns, int) and node.columns % node.tile.columns == 0
+
+
+def _write_tiles(kernel: Kernel, node: Contraction, terms: _Terms) -> None:
+    code, tile, height = kernel.code, node.tile, product(node.rows)
+    tiles, panels = ceil_div(height, tile.rows), ceil_div(node.columns, tile.columns)
     block = _tiles_in_a_block(kernel, node, tiles)
     blocks = ceil_div(tiles, block if isinstance(block, int) else tirx.max(block, 1))
     is_ragged = not isinstance(height, int) or height % tile.rows != 0
-    work = product([*node.batch, height, width, *node.depth]) // 8
-
-    terms = _terms(kernel, root, node)
+    work = product([*node.batch, height, node.columns, *node.depth]) // 8
     how = tirx.ForKind.UNROLLED if _unrolls_epilogue(node, terms) else tirx.ForKind.SERIAL
+    # A narrow panel is expanded once for a block of tiles, so those make one task.
+    shared, own = (1, block) if node.narrow else (block, 1)
 
-    with outer_loops(code, [*node.batch, blocks, panels, block], is_worth_threads(work)) as task:
-        *batch, block_index, panel, turn = task
-        first = (block_index * block + turn) * tile.rows
-        with code.when(first < height):
-            # Rows past the end repeat the last one, and are not stored.
-            rows = [
-                minimum(first + r, height - 1) if is_ragged and r else first + r
-                for r in range(tile.rows)
-            ]
-            totals = _multiply(kernel, node, terms, batch, rows, panel, turn)
-            valid = static(minimum(tile.columns, width - panel * tile.columns))
-            if isinstance(width, int) and width % tile.columns == 0:
-                valid = tile.columns
-            with (
-                code.loop(tile.rows, how if isinstance(valid, int) else tirx.ForKind.SERIAL) as r,
-                code.when(first + r < height) if is_ragged else nullcontext(),
-            ):
+    with outer_loops(code, [*node.batch, blocks, panels, shared], is_worth_threads(work)) as task:
+        *batch, block_index, panel, task_turn = task
+        expanded = expand_panel(kernel, node, panel) if node.narrow else None
+        with code.loop(own) as own_turn:
+            turn = task_turn + own_turn
+            first = (block_index * block + turn) * tile.rows
+            with code.when(first < height):
+                # Rows past the end repeat the last one, and are not stored.
+                rows = [
+                    minimum(first + r, height - 1) if is_ragged and r else first + r
+                    for r in range(tile.rows)
+                ]
+                totals = _multiply(kernel, node, terms, batch, rows, panel, turn, expanded)
+                is_fixed = _is_even(node) or is_unit(panels)
+                with (
+                    code.loop(tile.rows, how if is_fixed else tirx.ForKind.SERIAL) as r,
+                    code.when(first + r < height) if is_ragged else nullcontext(),
+                ):
+                    at, total = (
+                        terms.at(batch, first + r),
+                        lambda n: load(totals, [r * tile.columns + n]),
+                    )
+                    _finish_row(kernel, node, terms, at, panel, total, how)
 
-                def finish(vector: Vector) -> None:
-                    with vector.lanes() as lane:
-                        values = terms.at(batch, first + r)
-                        values[terms.column] = panel * tile.columns + vector.start + lane
-                        values[terms.total] = load(totals, [r * tile.columns + vector.start + lane])
-                        target, result = substitute([terms.target, terms.result], values)
-                        code.store(target.source, list(target.indices), result)
 
-                cover(code, valid, tile.lanes, finish, how)
+def _write_row(kernel: Kernel, node: Contraction, terms: _Terms) -> None:
+    """With one row, as for a new token, the work is to stream the weight."""
+    code, panels = kernel.code, ceil_div(node.columns, node.tile.columns)
+    at = terms.at([], index(0))
+
+    def left(step: Scalar) -> Scalar:
+        position = unravel(step, [loop.extent for loop in terms.steps])
+        return substitute(terms.left, at | {x.variable: i for x, i in zip(terms.steps, position)})
+
+    is_shared = is_worth_threads(node.columns * product(node.depth) // 2)
+    shares = _SHARES if is_shared else 1
+    with outer_loops(code, [shares], is_shared) as (share,):
+        first = code.bind(index(share * panels // shares))
+        with code.loop((share + 1) * panels // shares - first) as turn:
+            totals = stream_panel(kernel, node, first + turn, left)
+            total = lambda n: load(totals, [n])  # noqa: E731
+            _finish_row(kernel, node, terms, at, first + turn, total, tirx.ForKind.SERIAL)
+
+
+def write_contraction(kernel: Kernel, root: Node, node: Contraction) -> None:
+    """`root` is `node`, or an epilogue of it."""
+    terms, depth = _terms(kernel, root, node), product(node.depth)
+    is_weight = node.packed.is_constant and len(node.packed.shape) == 3 and not node.batch
+    is_row = index(product(node.rows)).equal(1)
+    if not (is_weight and len(node.depth) == 1 and depth % UNROLLED == 0):
+        is_row = literal(False, "bool")
+    for condition, write in ((is_row, _write_row), (tirx.Not(is_row), _write_tiles)):
+        with kernel.case(condition) as is_possible:
+            if is_possible:
+                write(kernel, node, terms)

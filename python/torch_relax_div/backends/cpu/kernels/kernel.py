@@ -1,12 +1,13 @@
 """One kernel being written: its buffers, and the values of the nodes inlined into it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import tvm_ffi
 from tvm import ir, sym, tirx
 
-from ....ir.code import Buffer, Code, buffer, load
+from ....ir.code import Buffer, Code, Statement, buffer, load
 from ....ir.function import SCHEDULED, prim_func
 from ....ir.scalar import Scalar, Size, index, like, literal, scope, share, to_bits
 from ..graph.nodes import Map, Node, Source, is_unit, reshaped
@@ -47,6 +48,7 @@ class Kernel:
         self.workspaces: list[Buffer] = []  # Scratch that is too large for the stack.
         self.flags: list[Node] = []  # Outputs that start at 0, and that any thread may set.
         self._flat: dict[Node, Buffer] = {}
+        self._cases: list[tuple[Scalar, Statement, list[Buffer]]] = []
         self._known: list[dict[Any, Scalar]] = []
 
     def axis(self, extent: Size) -> Scalar:
@@ -64,6 +66,15 @@ class Kernel:
             if isinstance(expression, ir.Var | tirx.IntImm)
             else self.analyzer.simplify(expression)
         )
+
+    @contextmanager
+    def case(self, condition: Scalar) -> Iterator[bool]:
+        """One of several bodies, which the sizes choose among. It says whether it can ever run."""
+        condition = self.simplify(condition)
+        yield (is_possible := not isinstance(condition, tirx.IntImm) or bool(condition.value))
+        if is_possible:
+            self._cases.append((condition, self.code.finish(), self.workspaces))
+            self.code, self.workspaces = Code(), []
 
     def memory(self, node: Node) -> Buffer:
         if node not in self._flat:
@@ -138,7 +149,10 @@ class Kernel:
         whole = Code()
         for flag in (self.parameters[node] for node in self.flags):
             whole.store(flag, [0] * len(flag.ty.shape), literal(0, "uint8"))
-        whole.emit(imported(self.code.finish(), tensors, self.workspaces))
+        cases = self._cases or [(True, self.code.finish(), self.workspaces)]
+        for condition, body, workspaces in cases:
+            with whole.when(condition):
+                whole.emit(imported(body, tensors, workspaces))
         buffers = list(inputs.values()), [self.parameters[node] for node in outputs]
         function, sizes = prim_func(*buffers, whole.finish(), SCHEDULED)
         return function, list(inputs), sizes

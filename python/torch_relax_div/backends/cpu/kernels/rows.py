@@ -7,9 +7,11 @@ from tvm import tirx
 
 from ....ir.code import buffer
 from ....ir.scalar import Scalar, maximum, product
+from ..graph.attention import Attention
 from ..graph.nodes import Contraction, Map, Node, Reduce, Source, same_size
 from ..graph.plan import Plan, is_anchor
 from ..machine import Machine
+from .attention import write_attention
 from .gemm import write_contraction
 from .kernel import Kernel, storage_dtype
 from .loops import analyse_reduction, is_worth_threads, write_flag, write_map, write_reduction
@@ -141,6 +143,8 @@ def _write_node(kernel: Kernel, node: Node, fixed: dict[int, Scalar], parallel: 
     anchor = kernel.plan.anchors.get(node, node)
     if isinstance(anchor, Contraction):
         write_contraction(kernel, node, anchor)
+    elif isinstance(anchor, Attention):
+        write_attention(kernel, anchor)
     elif isinstance(anchor, Reduce):
         write_reduction(kernel, node, anchor, fixed, parallel)
     else:

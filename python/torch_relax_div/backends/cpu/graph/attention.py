@@ -1,0 +1,133 @@
+"""Attention as one graph node, which keeps no scores in memory and skips what the mask hides."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+from tvm import tirx
+
+from ....ir.scalar import Scalar, Size, index, like, literal, negate, product, select, share, static
+from ....ir.values import Tensor, dtype_of, is_empty, is_static, shape_of
+from ....primitives.lowering import Lowering
+from .builder import Graph
+from .compose import Composer
+from .nodes import Access, Map, Node, Reader, Reduce, Source, is_unit, typical
+
+# Under a bias this low, the score of a tame key gets no weight beside one whose bias is 0.
+_HIDING = -1e37
+_WIDEST_HEAD = 512  # The kernel's blocks are on the stack.
+_PARTS, _ENOUGH_TASKS, _SHORTEST_SHARED_ROW = 4, 16, 128
+
+
+@dataclass(eq=False)
+class Attention(Node):
+    """Of shape [parts, batch, tokens, heads, width], with operands in that order too.
+
+    Each part sees a share of the keys. If there may be several, each row of a part ends in its
+    largest score and its sum of weights.
+    """
+
+    query: Node
+    key: Node
+    value: Node
+    bias: Node | None
+    spans: list[Node]  # For each row of the bias: its first visible key, their end, and its zeros.
+    wild: Node | None  # 0 if the keys and values are known to be tame.
+    group: int  # So many neighbouring heads have the same keys and values.
+    scale: float
+    is_causal: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        operands = self.query, self.key, self.value, self.bias, *self.spans, self.wild
+        self.accesses = [Access(x) for x in operands if x is not None]
+
+
+def keep_attention(e: Lowering, call: Any, *operands: Tensor) -> Any:
+    """The lowering that leaves to this node what it can do."""
+    attrs, (_, _, heads, width), result = call.attrs, shape_of(operands[0]), shape_of(call)
+    sizes = [heads, shape_of(operands[1])[2], width, result[3]]
+    if attrs.window_size is not None or attrs.causal_mask not in (None, "TopLeft"):
+        return None
+    if dtype_of(call) is torch.float64 or any(is_empty(shape_of(x)) for x in operands):
+        return None
+    if not is_static(sizes) or max(sizes[2:]) > _WIDEST_HEAD:
+        return None
+    if dtype_of(call) is torch.float32:
+        return e.keep(call)
+    return e.cast(e.emit(type(call)(call.op, list(map(e.widen, operands)), attrs)), dtype_of(call))
+
+
+def _stored(node: Node, heads: int, group: int) -> Node | None:
+    """What holds the keys or values, if that many heads at a time read the same of it."""
+    composer = Composer(lambda x: x.is_view or x.is_cast)
+    position, member = list(map(composer.axis, node.shape)), composer.axis(group)
+    position[2] = (composer.axis(heads // group) * group + member) // (heads // node.shape[2])
+    composer.compose(node, position)
+    return None if composer.leaves_along(member) else next(iter(composer.leaves.values()))[0]
+
+
+def _spans(graph: Graph, bias: Node) -> list[Node]:
+    *rows, length = bias.shape
+    end = index(length).astype("int32")
+
+    def summary(name: str, combine: Any, initial: int, term: Callable[..., Scalar]) -> Node:
+        def element(reader: Reader, at: list[Scalar]) -> Scalar:
+            return term(reader.read(bias, at), at[-1].astype("int32"))
+
+        start = literal(initial, "int32")
+        return graph.add(Reduce(name, rows, "int32", element, False, [length], combine, start))
+
+    return [
+        summary("first", tirx.Min, 2**31 - 1, lambda x, j: select(x <= _HIDING, end, j)),
+        summary("end", tirx.Max, 0, lambda x, j: select(x <= _HIDING, 0, j + 1)),
+        summary("zeros", tirx.Add, 0, lambda x, _: (tirx.abs(x) <= 0).astype("int32")),
+    ]
+
+
+def _joined(graph: Graph, parts: Node, shape: list[Size]) -> Node:
+    count, width = parts.shape[0], shape[-1]
+
+    def element(reader: Reader, at: list[Scalar]) -> Scalar:
+        def field(part: int, column: Size) -> Scalar:
+            return reader.read(parts, [index(part), *at[:-1], index(column)])
+
+        def weighted() -> Scalar:
+            tops = [share(field(part, width)) for part in range(_PARTS)]
+            top = share(reduce(tirx.Max, tops, like(tops[0], torch.finfo(torch.float32).min)))
+            weights = [share(tirx.exp(x - top) * field(n, width + 1)) for n, x in enumerate(tops)]
+            total = share(reduce(tirx.Add, weights))
+            terms = reduce(tirx.Add, (x * field(n, at[-1]) for n, x in enumerate(weights)))
+            return terms / select(negate(total <= 0), total, 1)
+
+        return reader.choose(index(count) > 1, weighted, lambda: field(0, at[-1]))
+
+    return graph.add(Map("join", shape, "float32", element))
+
+
+def attention(graph: Graph, *arguments: Any) -> Node:
+    query, key, value, *biases, attrs, shape, _ = arguments
+    batch, tokens, heads, width = shape
+    for group in (n for n in range(heads, 0, -1) if heads % n == 0):
+        if all(stores := [_stored(x, heads, group) for x in (key, value)]):
+            break
+    flags = {graph.watched.get(x.expression) if isinstance(x, Source) else None for x in stores}
+    wild = None if None in flags else graph.node(flags.pop())
+    bias = biases[0] if biases else None
+    spans = graph.once(("spans", bias), lambda: _spans(graph, bias)) if bias else []
+
+    # A few rows would leave threads idle, so they share out the keys.
+    tasks, parts = product([batch, heads // group]), 1
+    if isinstance(tasks, int) and tasks < _ENOUGH_TASKS:
+        is_step = index(tokens * group) <= graph.machine.lanes()
+        if typical(key.shape[1]) >= _SHORTEST_SHARED_ROW:
+            parts = static(1 + (_PARTS - 1) * is_step.astype("int64"))
+    scale = query.shape[3] ** -0.5 if attrs.scale is None else attrs.scale.value
+    node = Attention(
+        "attention", [parts, batch, tokens, heads, width + 2 * (not is_unit(parts))], "float32",
+        query, key, value, bias, spans, wild, group, scale, bool(attrs.causal_mask),
+    )  # fmt: skip
+    graph.add(node)
+    return graph.reshape(node, shape) if is_unit(parts) else _joined(graph, node, shape)

@@ -1,0 +1,144 @@
+"""Keeps the constant right operand of a product as narrow as the program holds it.
+
+Such a weight is an expression over *codes*, one to an element, and *parameters* such as scales,
+one to a group of steps in a column. Each is packed apart, and the kernel evaluates the expression.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+from math import gcd
+
+import torch
+from tvm import tirx
+
+from ....ir.function import rewrite, substitute
+from ....ir.scalar import Scalar, index, kind, literal
+from .builder import Graph
+from .compose import Composer
+from .nodes import Map, Node, Reader, Source, variables
+
+UNROLLED = 8  # Steps that a kernel takes at a time. No word holds more.
+
+
+@dataclass(frozen=True)
+class Format:
+    """How codes are stored. A word holds those of consecutive steps in one column."""
+
+    fits: Callable[[torch.Tensor], bool]
+    word: str | None = None  # Its dtype, if not the codes' own.
+    steps: int = 1
+    encode: Callable[[list[Scalar]], Scalar] = lambda codes: codes[0]
+    decode: Callable[[Scalar, int], Scalar] = lambda word, _: word
+
+
+def _lies_in(low: int, high: int, codes: torch.Tensor) -> bool:
+    return not codes.is_floating_point() and low <= codes.min().item() <= codes.max().item() <= high
+
+
+def _nibbles(codes: list[Scalar]) -> Scalar:
+    return reduce(tirx.bitwise_or, ((x.astype("int32") & 15) << 4 * n for n, x in enumerate(codes)))
+
+
+# The first that fits is taken.
+FORMATS = {
+    "int4": Format(
+        partial(_lies_in, -8, 7), "int32", 8, _nibbles, lambda w, n: w << 28 - 4 * n >> 28
+    ),
+    "uint4": Format(partial(_lies_in, 0, 15), "int32", 8, _nibbles, lambda w, n: w >> 4 * n & 15),
+    "8 or 16 bits": Format(lambda codes: codes.itemsize <= 2),
+}
+
+
+@dataclass(frozen=True)
+class NarrowWeight:
+    format: Format
+    words: Node  # Of shape [panels, steps / format.steps, columns of a panel].
+    parameters: list[Node]  # Each of shape [panels, groups, columns of a panel].
+    group: int  # In steps.
+    value: Callable[[Scalar, list[Scalar]], Scalar]  # Of a code and the parameters.
+
+
+def _tensor(node: Node) -> torch.Tensor:
+    assert isinstance(node, Source)
+    return torch.from_dlpack(node.expression.value)
+
+
+def _panels(
+    graph: Graph, shape: list[int], dtype: str, columns: int, value: Callable[..., Scalar]
+) -> Node:
+    def element(reader: Reader, at: list[Scalar]) -> Scalar:
+        return value(reader, at[1], tirx.min(at[0] * shape[2] + at[2], index(columns - 1)))
+
+    packed = Map("pack", shape, dtype, element)
+    packed.order, packed.is_view, packed.cost = [0, 1, 2], False, 1
+    return graph.add(packed)
+
+
+def _is_grouped(right: Node, group: int, parameters: list[Node]) -> bool:
+    """Whether all steps of a group read the same elements of these."""
+    (depth, columns), composer = right.shape, Composer(lambda _: True)
+    member = composer.axis(group)
+    composer.compose(
+        right, [composer.axis(depth // group) * group + member, composer.axis(columns)]
+    )
+    return not any(composer.leaves[x][0] in parameters for x in composer.leaves_along(member))
+
+
+def narrow_weight(graph: Graph, right: Node, width: int) -> NarrowWeight | None:
+    """In panels of that width. None if the operand is anything else."""
+    if not right.is_constant or len(right.shape) != 2:
+        return None
+    depth, columns = right.shape
+    composer = Composer(lambda _: True)
+    step, column = composer.axis(depth), composer.axis(columns)
+    value, leaves = composer.compose(right, [step, column]), composer.leaves
+    if not all(
+        isinstance(node, Source) and variables(at) <= {step, column} for node, at in leaves.values()
+    ):
+        return None
+    large = [leaf for leaf, (node, _) in leaves.items() if node.numel * 4 > depth * columns]
+    if len(large) != 1 or variables(value) & {step, column}:
+        return None
+    (code,), numbers = large, {}
+    for leaf in leaves.keys() - large:
+        values = _tensor(leaves[leaf][0]).flatten()
+        if torch.equal(values.view(torch.uint8), values[:1].repeat(len(values)).view(torch.uint8)):
+            numbers[leaf] = literal(values[0].item(), kind(leaf))
+    parameters = [leaf for leaf in leaves if leaf not in {code, *numbers}]
+    grouped = [leaves[x][0] for x in composer.leaves_along(step) if x in set(parameters)]
+    group = reduce(gcd, (depth * columns // node.numel for node in grouped), depth)
+    fitting = [x for x in FORMATS.values() if x.fits(_tensor(leaves[code][0]))]
+    if not fitting or group % UNROLLED or not _is_grouped(right, group, grouped):
+        return None
+
+    def read(leaf: Scalar, reader: Reader, k: Scalar, n: Scalar) -> Scalar:
+        node, at = leaves[leaf]
+        return reader.read(node, [substitute(i, {step: index(k), column: n}) for i in at])
+
+    def word(reader: Reader, k: Scalar, n: Scalar) -> Scalar:
+        return form.encode([read(code, reader, k * form.steps + j, n) for j in range(form.steps)])
+
+    def decoded(own: Scalar, given: list[Scalar]) -> Scalar:
+        known = {code: own.astype(kind(code)), **numbers, **dict(zip(parameters, given))}
+        # A code is converted from the width of its word, without being narrowed first.
+        direct = rewrite(
+            value, tirx.Cast, lambda x: own.astype(kind(x)) if x.value.same_as(code) else x
+        )
+        return substitute(direct, known)
+
+    form, panels = fitting[0], -(-columns // width)
+    shape, dtype = [panels, depth // form.steps, width], form.word or leaves[code][0].dtype
+    return NarrowWeight(
+        form,
+        _panels(graph, shape, dtype, columns, word),
+        [
+            _panels(
+                graph, [panels, depth // group, width], leaves[x][0].dtype, columns,
+                lambda reader, g, n, x=x: read(x, reader, g * group, n),
+            )
+            for x in parameters
+        ],
+        group,
+        decoded,
+    )  # fmt: skip

@@ -1,0 +1,83 @@
+"""The fused attention kernel of the CPU pipeline."""
+
+import math
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import torch_relax_div as trd
+from support.harness import Function, assert_matches, export
+
+
+def operands(tokens, keys, heads=4, shared=4, width=24, batch=2, dtype=torch.float32):
+    shapes = (heads, tokens, width), (shared, keys, width), (shared, keys, width + 3)
+    return [torch.randn(batch, *shape).to(dtype) for shape in shapes]
+
+
+def assert_attends(run, function, *args):
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_matches(run(*args), lambda: function(*args))
+
+
+def masks(tokens, keys):
+    row, column = torch.arange(tokens)[:, None] + max(keys - tokens - 20, 0), torch.arange(keys)
+    window = (column <= row) & (column > row - 9)
+    holes = torch.rand(tokens, keys) < 0.5
+    return column <= row, window, holes, window & (row % 3 > 0), torch.zeros_like(holes)
+
+
+def grouped(q, k, v, mask=None, is_causal=False):
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=True)
+
+
+@pytest.fixture(scope="module")
+def masked():
+    tokens, keys = Dim("tokens"), Dim("keys")
+    sizes = {2: tokens}, {2: keys}, {2: keys}, {0: tokens, 1: keys}
+    return trd.compile(export(grouped, [*operands(5, 7, shared=2), torch.randn(5, 7)], sizes))
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (1, 200), (3, 97), (4, 48), (17, 17), (70, 150)])
+def test_masks_of_any_form_and_size(masked, sizes):
+    args = operands(*sizes, shared=2)
+    for visible in masks(*sizes):
+        for hidden in (-math.inf, torch.finfo(torch.float32).min):
+            for bias in (0.0, torch.randn(sizes) * (torch.rand(sizes) < 0.9)):
+                assert_attends(masked, grouped, *args, torch.where(visible, bias, hidden))
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("wild", [math.nan, math.inf, -math.inf])
+def test_what_is_hidden_reaches_the_result_as_in_eager(masked, tokens, wild):
+    mask = torch.where(masks(tokens, 200)[1], 0, -math.inf)
+    for operand, place in ((0, 0), (1, 3), (1, 199), (2, 3), (2, 199)):
+        args = operands(tokens, 200, shared=2)
+        args[operand][1, 1, place, 5] = wild
+        assert_attends(masked, grouped, *args, mask)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_static_forms(dtype):
+    def forms(q, k, v, bias, padding):
+        repeated = (x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for x in (k, v))
+        return (
+            grouped(q, k, v, is_causal=True),
+            grouped(q[:, :, :1], k, v, padding),
+            F.scaled_dot_product_attention(q, *repeated, bias, scale=0.3),
+            F.scaled_dot_product_attention(q[0, 0], k[0, 0], k[0, 1].T.contiguous().T),
+        )
+
+    padding = torch.arange(130) < torch.tensor([130, 77]).view(2, 1, 1, 1)
+    args = *operands(67, 130, 6, 2, 13, dtype=dtype), torch.randn(6, 67, 130).to(dtype), padding
+    assert_attends(trd.compile(Function(forms), args), forms, *args)
+
+
+def test_no_scores_are_stored():
+    x = torch.empty(1, 2, 4096, 8)
+    mod = trd.from_exported_program(export(grouped, [x, x + 1, x + 2]), run_ep_decomposition=False)
+    sizes = re.findall(r"alloc_storage\(R.shape\(\[(\d+)\]", trd.get_pipeline()(mod).script())
+    assert 0 < sum(map(int, sizes)) <= 2 * x.nbytes

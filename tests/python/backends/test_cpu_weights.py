@@ -1,0 +1,75 @@
+"""Constant weights stay as narrow as the program holds them."""
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torchao import quantization as ao
+
+import torch_relax_div as trd
+from support.harness import assert_matches
+
+ASYMMETRIC = ao.MappingType.ASYMMETRIC
+# Each with the most bits that it may take for a weight, scales included.
+CONFIGS = {
+    "plain": (None, 32),
+    "int8": (ao.Int8WeightOnlyConfig(), 8.5),
+    "int8 groups": (ao.Int8WeightOnlyConfig(granularity=ao.PerGroup(32)), 9),
+    "int8 activations": (ao.Int8DynamicActivationInt8WeightConfig(), 8.5),
+    "int4": (ao.IntxWeightOnlyConfig(torch.int4, ao.PerAxis(0), ASYMMETRIC), 4.5),
+    "int4 groups": (ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)), 5),
+    "int4 offsets": (ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(16), ASYMMETRIC), 6.5),
+}
+
+
+def assert_narrow_and_right(model, dtype, depth, bits, weights):
+    x = torch.randn(9, depth).to(dtype)
+    run = trd.compile(torch.export.export(model, (x,), dynamic_shapes=[{0: Dim("n")}]))
+    for rows in (1, 2, 250):
+        x = torch.randn(rows, depth).to(dtype)
+        assert_matches(run(x), lambda: model(x))
+    assert sum(x.nbytes for x in run._native.weights) * 8 <= bits * weights + 800
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, torch.float32) for name in CONFIGS),
+        *((name, torch.bfloat16) for name in ("plain", "int8", "int4 groups")),
+        ("plain", torch.float16),
+    ],
+    ids=str,
+)
+def test_a_linear_layer(name, dtype):
+    (config, bits), model = CONFIGS[name], nn.Sequential(nn.Linear(192, 75, False), nn.ReLU())
+    model.to(dtype)
+    if config:
+        ao.quantize_(model, config)
+    assert_narrow_and_right(model, dtype, 192, min(bits, dtype.itemsize * 8), 192 * 96)
+
+
+class Unsigned(nn.Module):
+    def __init__(self, depth, top, scales):
+        super().__init__()
+        self.register_buffer("codes", torch.randint(0, top, (depth, 16), dtype=torch.uint8))
+        self.register_buffer("scales", torch.rand(scales, 16))
+
+    def forward(self, x):
+        groups = len(self.codes) // len(self.scales)
+        return x @ ((self.codes.float() - 8) * self.scales.repeat_interleave(groups, 0)) + 1
+
+
+@pytest.mark.parametrize(
+    ("depth", "top", "scales", "bits"),
+    [(64, 16, 2, 5), (9000, 256, 9, 8.1), (60, 16, 5, 32), (64, 16, 16, 32)],
+)
+def test_weights_that_a_program_unpacks_itself(depth, top, scales, bits):
+    assert_narrow_and_right(Unsigned(depth, top, scales), torch.float32, depth, bits, depth * 16)
+
+
+def test_scales_that_take_turns_are_not_taken_for_groups():
+    class Interleaved(Unsigned):
+        def forward(self, x):
+            return x @ (self.codes.view(-1, 2, 16) * self.scales).view(64, 16)
+
+    assert_narrow_and_right(Interleaved(64, 16, 2), torch.float32, 64, 32, 64 * 16)
