@@ -15,7 +15,7 @@ from pathlib import Path
 import gguf
 import torch
 from torchao import quantization as ao
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 import torch_relax_div as trd
 
@@ -24,13 +24,17 @@ RANDOM_LLAMA = LlamaConfig(
     vocab_size=32000, hidden_size=1536, intermediate_size=4096, num_hidden_layers=16,
     num_attention_heads=24, num_key_value_heads=8, max_position_embeddings=CAPACITY,
 )  # fmt: skip
-# Ours, llama.cpp's format of the same size, and the dtype of both caches.
+# How ours is quantised, and llama.cpp's format of the same size.
 PRECISIONS = {
-    "float32": (None, "F32", "f32"),
-    "bfloat16": (None, "BF16", "bf16"),
-    "int8": (ao.Int8WeightOnlyConfig(), "Q8_0", "f32"),
-    "int4": (ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)), "Q4_0", "f32"),
+    "float32": (None, "F32"),
+    "bfloat16": (None, "BF16"),
+    "int8": (ao.Int8WeightOnlyConfig(), "Q8_0"),
+    "int4": (ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)), "Q4_0"),
 }
+
+
+def load_config(name):
+    return RANDOM_LLAMA if name == "random" else AutoConfig.from_pretrained(name)
 
 
 def load_model(name):
@@ -87,9 +91,7 @@ def prepare(name, precision, stem):
         generator.module(tokens[:, 20:], torch.tensor(20)),
     )
     error = (torch.stack(pieces) - expected).abs().max() / expected.abs().max()
-    print(
-        f"{stem.name}: compiled in {seconds:.0f} s; logits are within {error:.1e} of eager's largest"
-    )
+    print(f"{stem.name}: compiled in {seconds:.0f} s; logits off by {error:.1e} of the largest")
 
 
 def our_rates(step):
@@ -102,14 +104,19 @@ def our_rates(step):
     return rates + [TOKENS / sum(seconds(1, depth + n) for n in range(TOKENS)) for depth in DEPTHS]
 
 
-def their_rates(stem, cache, depths):
+def their_rates(stem):
+    """With its default float16 cache, and the better of its two forms of attention."""
     command = ["llama-bench", "-m", f"{stem}.gguf", "-t", torch.get_num_threads(), "-o", "json"]
-    command += ["-r", 1, "-ctk", cache, "-ctv", cache]
-    runs = ["-p", PROMPT, "-n", 0], ["-p", 0, "-n", TOKENS, "-d", ",".join(map(str, depths))]
-    printed = (
-        subprocess.run([*map(str, command + run)], check=True, capture_output=True) for run in runs
-    )
-    return [row["avg_ts"] for done in printed for row in json.loads(done.stdout)]
+
+    def best(*options):
+        text = map(str, [*command, "-r", 1, *options])
+        done = subprocess.run(list(text), check=True, capture_output=True)
+        rows = json.loads(done.stdout)
+        depths = sorted({row["n_depth"] for row in rows})
+        return [max(row["avg_ts"] for row in rows if row["n_depth"] == n) for n in depths]
+
+    decoding = "-p", 0, "-n", TOKENS, "-d", ",".join(map(str, DEPTHS))
+    return best("-fa", "0,1", "-p", PROMPT, "-n", 0) + best("-fa", "0,1", *decoding)
 
 
 def bandwidth():
@@ -120,6 +127,20 @@ def bandwidth():
         data.sum()
         times.append(time.perf_counter() - started)
     return data.nbytes / min(times)
+
+
+def compare(name, stem, turns):
+    """Tokens a second, ours over theirs."""
+    step, config = trd.load(f"{stem}.trd"), load_config(name)
+    for start in range(0, max(DEPTHS), PROMPT):
+        step(torch.randint(0, 999, (1, PROMPT)), torch.tensor(start))
+    rates = [(our_rates(step), their_rates(stem)) for _ in range(turns)]
+    ours, theirs = ([statistics.median(x) for x in zip(*side)] for side in zip(*rates))
+    names = "prompt", *(f"depth {depth}" for depth in DEPTHS)
+    figures = [f"{x} {a:.1f} / {b:.1f} = {a / b:.2f}" for x, a, b in zip(names, ours, theirs)]
+    table = config.vocab_size, config.hidden_size  # A token reads one row of it.
+    streamed = sum(x.nbytes for x in step._native.weights if x.shape != table)
+    return f"{'; '.join(figures)}; {streamed * ours[1] / bandwidth():.0%} of the bandwidth"
 
 
 def main():
@@ -141,25 +162,8 @@ def main():
     for name, precision, stem in cases:
         if not Path(f"{stem}.trd").exists():
             prepare(name, precision, stem)
-    for _, precision, stem in cases if arguments.turns else ():
-        step, cache = trd.load(f"{stem}.trd"), arguments.their_cache or PRECISIONS[precision][2]
-        for start in range(0, max(DEPTHS), PROMPT):
-            step(torch.randint(0, 999, (1, PROMPT)), torch.tensor(start))
-        turns = [
-            (our_rates(step), their_rates(stem, cache, DEPTHS)) for _ in range(arguments.turns)
-        ]
-        ours, theirs = ([statistics.median(x) for x in zip(*side)] for side in zip(*turns))
-        names = "prompt", *(f"depth {depth}" for depth in DEPTHS)
-        # All but the table of embeddings are read for each token.
-        table = next(x for x in gguf.GGUFReader(f"{stem}.gguf").tensors if "token_embd" in x.name)
-        streamed = sum(x.nbytes for x in step._native.weights) - int(table.n_elements) * (
-            2 if cache == "bf16" else 4
-        )
-        figures = (f"{x} {a:.1f} / {b:.1f} = {a / b:.2f}" for x, a, b in zip(names, ours, theirs))
-        print(
-            f"{stem.name}: {'; '.join(figures)}; {streamed * ours[1] / bandwidth():.0%} of bandwidth",
-            flush=True,
-        )
+    for name, _, stem in cases if arguments.turns else ():
+        print(f"{stem.name}: {compare(name, stem, arguments.turns)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -51,9 +51,7 @@ class _Step(torch.nn.Module):
         """The logits of the token after these, which follow `start` others."""
         held = (map(self.get_buffer, (f"keys_{n}", f"values_{n}")) for n in self.layers)
         cache = Cache([_Layer(keys, values, start) for keys, values in held])
-        return self.model(tokens, cache=cache, use_cache=True, logits_to_keep=1).logits[
-            0, -1
-        ]
+        return self.model(tokens, cache=cache, use_cache=True, logits_to_keep=1).logits[0, -1]
 
 
 @torch.no_grad()

@@ -18,7 +18,8 @@ from .nodes import Access, Map, Node, Reader, Reduce, Source, is_unit, typical
 # Under a bias this low, the score of a tame key gets no weight beside one whose bias is 0.
 _HIDING = -1e37
 _WIDEST_HEAD = 512  # The kernel's blocks are on the stack.
-_PARTS, _ENOUGH_TASKS, _SHORTEST_SHARED_ROW = 4, 16, 128
+_LARGEST_STEP = 12
+_PARTS, _ENOUGH_TASKS, _SHARED_ROW = 4, 16, 128
 
 
 @dataclass(eq=False)
@@ -43,6 +44,11 @@ class Attention(Node):
         super().__post_init__()
         operands = self.query, self.key, self.value, self.bias, *self.spans, self.wild
         self.accesses = [Access(x) for x in operands if x is not None]
+
+
+def is_step(tokens: Size, group: int) -> Scalar:
+    """Whether the rows that share their keys are those of one token, and few."""
+    return index(tokens) <= 1 if group <= _LARGEST_STEP else literal(False, "bool")
 
 
 def keep_attention(e: Lowering, call: Any, *operands: Tensor) -> Any:
@@ -118,12 +124,10 @@ def attention(graph: Graph, *arguments: Any) -> Node:
     bias = biases[0] if biases else None
     spans = graph.once(("spans", bias), lambda: _spans(graph, bias)) if bias else []
 
-    # A few rows would leave threads idle, so they share out the keys.
+    # One token would leave threads idle, so they share out a long row of keys.
     tasks, parts = product([batch, heads // group]), 1
-    if isinstance(tasks, int) and tasks < _ENOUGH_TASKS:
-        is_step = index(tokens * group) <= graph.machine.lanes()
-        if typical(key.shape[1]) >= _SHORTEST_SHARED_ROW:
-            parts = static(1 + (_PARTS - 1) * is_step.astype("int64"))
+    if isinstance(tasks, int) and tasks < _ENOUGH_TASKS and typical(key.shape[1]) >= _SHARED_ROW:
+        parts = static(1 + (_PARTS - 1) * is_step(tokens, group).astype("int64"))
     scale = query.shape[3] ** -0.5 if attrs.scale is None else attrs.scale.value
     node = Attention(
         "attention", [parts, batch, tokens, heads, width + 2 * (not is_unit(parts))], "float32",

@@ -29,6 +29,7 @@ from .kernel import Kernel, to_storage
 from .nest import (
     Loop,
     Vector,
+    across_lanes,
     cover,
     merge_loops,
     outer_loops,
@@ -241,13 +242,8 @@ def _reduce_along_steps(
         ):
             last = tirx.if_then_else(lane < rest, updated([*steps, runs], lane), load(sums, [lane]))
             code.store(sums, [lane], last)
-    while width > 1:
-        width //= 2
-        halved = code.scratch([width], node.dtype)
-        with Vector(code, width).lanes() as lane:
-            code.store(halved, [lane], node.combine(load(sums, [lane]), load(sums, [lane + width])))
-        sums = halved
-    target, result = substitute([r.target, r.result], {**values, r.total: load(sums, [0])})
+    total = across_lanes(code, sums, node.combine)
+    target, result = substitute([r.target, r.result], {**values, r.total: total})
     code.store(target.source, list(target.indices), result)
 
 

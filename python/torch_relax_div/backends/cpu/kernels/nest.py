@@ -189,6 +189,15 @@ class Vector:
                     yield lane
 
 
+def across_lanes(code: Code, vector: Buffer, combine: Callable[..., Scalar]) -> Scalar:
+    while (half := static(vector.ty.shape[0]) // 2) > 0:
+        halved = code.scratch([half], str(vector.ty.dtype))
+        with Vector(code, half).lanes() as lane:
+            code.store(halved, [lane], combine(load(vector, [lane]), load(vector, [lane + half])))
+        vector = halved
+    return load(vector, [0])
+
+
 def cover(
     code: Code,
     extent: Size,
