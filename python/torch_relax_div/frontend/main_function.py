@@ -235,9 +235,8 @@ def build_module(
     attrs: dict[str, Any] = _size_bounds(t)
     if program.mutations:
         positions = [[*declared, *state].index(node) for node in program.mutations]
-        attrs[WRITTEN] = [
-            [n for n in positions if (n >= len(declared)) == x] for x in (False, True)
-        ]
+        count = sum(node in declared for node in program.mutations)
+        attrs[WRITTEN] = [positions[:count], positions[count:], []]
     if convention.keep_params_as_input:
         attrs["num_input"] = len(declared) + len(state)
         attrs["params"] = [constant(weight.tensor).value for _, weight in kept]

@@ -8,7 +8,8 @@ from typing import Any
 from tvm import tirx
 
 _KEY = "torch_relax_div.tag"
-# An attribute of a Relax function: the inputs and the state whose new values are its last results.
+# An attribute of a Relax function: the positions of the inputs, the state and the loop carries
+# whose new values are its last results.
 WRITTEN = "torch_relax_div.written"
 
 
@@ -61,6 +62,11 @@ class InPlace(Tag):
     """Writes to its first operand, and sets its last if a value that it writes is not tame."""
 
     is_state: bool  # Then nothing else has written to the operand unseen.
+
+
+@dataclass(frozen=True)
+class Private(Tag):
+    """A copy that shares its memory with nothing, since it may be written to in place."""
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,18 @@
-"""Makes scatters into a program's state, or into its written inputs, change them where they lie."""
+"""Makes scatters change a program's state, written inputs and loop carries where they lie."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import tvm
-from tvm import ir, relax, s_tir, tirx
+from tvm import ir, relax, s_tir, sym, tirx
 
 from ..dtypes import TAME
 from ..ir.code import Buffer, Code, buffer, load
 from ..ir.function import OPAQUE, SCHEDULED, collect, rewrite, substitute
-from ..ir.scalar import is_float, literal, negate
+from ..ir.scalar import index, is_float, literal, negate
 from ..ir.tags import WRITTEN, InPlace, Scatter, tag_of
+from ..ir.values import has_sizes, numel_of
 from ..primitives.own_operators import NAMESPACE
 
 # Stands for a flag that is 0 while all floats in the state are tame, until it becomes a weight.
@@ -83,48 +84,86 @@ class _Kernels:
         )
 
 
-def _chain(module: tvm.IRModule, result: Any, values: dict, uses: Counter) -> tuple[Any, list[Any]]:
-    """The scatters that lead to a result, first to last, and the tensor that they start from."""
-    writes: list[Any] = []
-    while _is_call(call := values.get(result), _CALL_TIR) or _is_call(call, _CHECKED):
-        if _is_call(call, _CHECKED):
-            result = call.args[0]
-        elif isinstance(tag_of(module[call.args[0]]), Scatter) and uses[call.args[1][0]] == 1:
-            writes.insert(0, result)
-            result = call.args[1][0]
-        else:
-            break
-    return result, writes
+class _Uses:
+    def __init__(self, module: tvm.IRModule, function: relax.Function):
+        bindings = [x for block in function.body.blocks for x in block.bindings]
+        self._module, self.values = module, {x.var: x.value for x in bindings}
+        self._order = {x.var: position for position, x in enumerate(bindings)}
+        self._readers = defaultdict(list)
+        for binding in bindings:
+            for operand in _operands(binding.value):
+                self._readers[operand].append(binding.var)
+
+    def _takes_part(self, reader: Any, x: Any) -> bool:
+        """Whether it gives a tensor that cannot be a view of the whole of `x`."""
+        call = self.values[reader]
+        is_operator = isinstance(call, ir.Call) and isinstance(call.op, ir.Op)
+        return (
+            is_operator
+            and has_sizes(reader)
+            and not sym.Analyzer().can_prove_equal(index(numel_of(reader)), index(numel_of(x)))
+        )
+
+    def _is_last_use(self, write: Any, x: Any) -> bool:
+        others = list(self._readers[x])
+        others.remove(write)
+        return all(self._order[y] < self._order[write] and self._takes_part(y, x) for y in others)
+
+    def chain(self, result: Any) -> tuple[Any, list[Any]]:
+        """The tensor that a result starts from, and the scatters that may change it into that."""
+        writes: list[Any] = []
+        while _is_call(call := self.values.get(result), _CALL_TIR) or _is_call(call, _CHECKED):
+            if _is_call(call, _CHECKED):
+                result = call.args[0]
+                continue
+            is_scatter = isinstance(tag_of(self._module[call.args[0]]), Scatter)
+            if not (is_scatter and self._is_last_use(result, call.args[1].fields[0])):
+                break
+            writes.append(result)
+            result = call.args[1].fields[0]
+        return result, writes
+
+    def is_alone(self, result: Any) -> bool:
+        """Whether no other result can be the same tensor."""
+        calls = [self.values[x] for x in self._readers[result]]
+        return sum(not (isinstance(x, ir.Call) and isinstance(x.op, ir.Op)) for x in calls) == 1
 
 
-def _with_writes(builder: relax.BlockBuilder, function: relax.Function) -> relax.Function:
-    """What a failed check finds written is put back before it raises.
+def _operands(value: Any) -> list[Any]:
+    """With a variable as often as it is passed."""
+    if isinstance(value, ir.Call | relax.Tuple):
+        parts = value.args if isinstance(value, ir.Call) else value.fields
+        return [x for part in parts for x in _operands(part)]
+    return list(relax.analysis.used_vars(value))
 
-    That needs every check to come at the end, so only the last block is changed.
-    """
-    *earlier, block = function.body.blocks
-    module, (inputs, state) = builder.get(), function.attrs[WRITTEN]
-    written = [*inputs, *state]
-    values = {x.var: x.value for x in block.bindings}
-    results = values.get(function.body.body)
-    if not isinstance(block, relax.DataflowBlock) or not isinstance(results, relax.Tuple):
-        return function
-    uses = Counter(
-        x
-        for binding in (x for part in function.body.blocks for x in part.bindings)
-        for x in _operands(binding.value)
-    )
-    chosen = {}
-    for position, result in zip(written, list(results.fields)[-len(written) :]):
-        source, writes = _chain(module, result, values, uses)
-        if source.same_as(function.params[int(position)]):
+
+def _chosen_writes(module: tvm.IRModule, function: relax.Function) -> dict[Any, bool]:
+    """With whether each is to the state."""
+    uses, chosen = _Uses(module, function), {}
+    inputs, state, carried = function.attrs[WRITTEN]
+    positions, results = [*inputs, *state, *carried], uses.values.get(function.body.body)
+    # An undo needs every check to come after it, as those of the last block do.
+    last = {
+        x.var for x in function.body.blocks[-1].bindings if isinstance(x.var, relax.DataflowVar)
+    }
+    for position, result in zip(positions, list(results.fields)[-len(positions) :]):
+        source, writes = uses.chain(result)
+        is_safe = uses.is_alone(result) if carried else last.issuperset(writes)
+        if is_safe and source.same_as(function.params[position]):
             chosen |= dict.fromkeys(writes, position in state)
-    if not chosen:
-        return function
-    checked = next((x for x in values.values() if _is_call(x, _CHECKED)), None)
-    count = len(checked.attrs["messages"]) if checked is not None else 0
-    failed = checked.args[count + (count > 1)] if count else None
-    bindings, done = [], []
+    return chosen
+
+
+def _with_writes(builder: relax.BlockBuilder, block: Any, chosen: dict[Any, bool]) -> Any:
+    """What a failed check finds written is put back before it raises."""
+    if not isinstance(block, relax.DataflowBlock) or all(
+        x.var not in chosen for x in block.bindings
+    ):
+        return block
+    checks = [x.value for x in block.bindings if _is_call(x.value, _CHECKED)]
+    count = len(checks[0].attrs["messages"]) if checks else 0
+    failed = checks[0].args[count + (count > 1)] if count else None
+    module, bindings, done = builder.get(), [], []
 
     def bind(name: str, value: Any) -> Any:
         value = builder.normalize(value)
@@ -135,9 +174,8 @@ def _with_writes(builder: relax.BlockBuilder, function: relax.Function) -> relax
         callee, ty = builder.add_func(kernel, name), arguments[0].ty
         return builder.normalize(relax.op.call_tir_inplace(callee, relax.Tuple(arguments), [0], ty))
 
-    wild = bind(
-        "wild", relax.op.call_pure_packed(WILD_FLAG, ty_args=relax.TensorType([1], "uint8"))
-    )
+    flag_type = relax.TensorType([1], "uint8")
+    wild = bind("wild", relax.op.call_pure_packed(WILD_FLAG, ty_args=flag_type))
     for binding in block.bindings:
         value = binding.value
         if binding.var in chosen:
@@ -146,30 +184,25 @@ def _with_writes(builder: relax.BlockBuilder, function: relax.Function) -> relax
                 save = builder.add_func(kernels.save(), "save")
                 saved = bind("saved", relax.call_tir(save, arguments, arguments[1].ty))
                 done.append((kernels, [binding.var, *arguments[1:], saved, failed]))
-            binding = relax.VarBinding(
-                binding.var,
-                in_place(kernels.write(chosen[binding.var]), "write", [*arguments, wild]),
-            )
+            write = in_place(kernels.write(chosen[binding.var]), "write", [*arguments, wild])
+            binding = relax.VarBinding(binding.var, write)
         elif done and _is_call(value, _CHECKED):
             undone = [bind("undone", in_place(x.undo(failed.ty), "undo", y)) for x, y in done[::-1]]
             call = relax.Call(value.op, [*value.args, *undone], value.attrs)
             binding = relax.VarBinding(binding.var, builder.normalize(call))
         bindings.append(binding)
-    body = relax.SeqExpr([*earlier, relax.DataflowBlock(bindings)], function.body.body)
-    return relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
-
-
-def _operands(value: Any) -> list[Any]:
-    """With a variable as often as it is passed."""
-    if isinstance(value, ir.Call | relax.Tuple):
-        parts = value.args if isinstance(value, ir.Call) else value.fields
-        return [x for part in parts for x in _operands(part)]
-    return list(relax.analysis.used_vars(value)) if isinstance(value, ir.Var | relax.If) else []
+    return relax.DataflowBlock(bindings)
 
 
 def write_in_place(module: tvm.IRModule) -> tvm.IRModule:
     builder = relax.BlockBuilder(module.clone())
-    for name, function in module.functions_items():
-        if isinstance(function, relax.Function) and WRITTEN in function.attrs:
-            builder.update_func(name, _with_writes(builder, function))
+    for name, old in module.functions_items():
+        if isinstance(old, relax.Function) and WRITTEN in old.attrs:
+            chosen = _chosen_writes(module, old)
+            body = relax.SeqExpr(
+                [_with_writes(builder, x, chosen) for x in old.body.blocks], old.body.body
+            )
+            builder.update_func(
+                name, relax.Function(old.params, body, old.ret_ty, old.is_pure, old.attrs)
+            )
     return relax.transform.Normalize()(builder.get())

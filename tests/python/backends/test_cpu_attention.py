@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import torch_relax_div as trd
-from support.harness import Function, assert_matches, export
+from support.harness import Function, assert_matches, build, export, translate
 
 
 def operands(tokens, keys, heads=4, shared=4, width=24, batch=2, dtype=torch.float32):
@@ -81,3 +82,46 @@ def test_no_scores_are_stored():
     mod = trd.from_exported_program(export(grouped, [x, x + 1, x + 2]), run_ep_decomposition=False)
     sizes = re.findall(r"alloc_storage\(R.shape\(\[(\d+)\]", trd.get_pipeline()(mod).script())
     assert 0 < sum(map(int, sizes)) <= 2 * x.nbytes
+
+
+def written_out(mask_scores):
+    return lambda q, k, v, mask: mask_scores(q @ k.mT / 5, mask).softmax(-1) @ v
+
+
+FORMS = {
+    "added": written_out(lambda x, mask: torch.where(mask, 0, -math.inf) + x),
+    "filled": written_out(lambda x, mask: x.masked_fill(~mask, -math.inf)),
+    "finite": written_out(lambda x, mask: torch.where(mask, x, -1e4)),
+    "three axes": lambda q, k, v, mask: written_out(torch.add)(q[0], k[0], v[0], mask.log()),
+    "torch's own": F.scaled_dot_product_attention,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_written_out_form_is_fused(form):
+    function, tokens = FORMS[form], Dim("tokens")
+    sizes = {2: tokens}, None, None, {0: tokens}
+    mod = translate(function, [*operands(5, 140), masks(5, 140)[0]], sizes)
+    assert "softmax" not in trd.get_pipeline()(mod).script()
+    run = build(mod, "tuned")
+    for count in (1, 30):
+        args = operands(count, 140)
+        args[1][0, 0, 139] = math.nan
+        for mask in masks(count, 140):
+            assert_attends(run, function, *args, mask)
+
+
+@pytest.mark.parametrize(
+    "score_mod", [None, lambda score, b, h, q, k: (score + (q - k) * h / 99).tanh()]
+)
+def test_flex_attention(score_mod):
+    def flex(q, k, v):
+        return flex_attention(q, k, v, score_mod, mask, enable_gqa=True)
+
+    mask = create_block_mask(lambda b, h, q, k: (k < q) & (q - k < 70), None, None, 130, 130, "cpu")
+    args = operands(130, 130, shared=2, width=16)
+    with torch.no_grad():
+        exported, expected = export(flex, args), flex(*args)
+    torch.testing.assert_close(trd.compile(exported)(*args), expected)
+    mod = trd.from_exported_program(exported)
+    assert ("softmax" in trd.get_pipeline()(mod).script()) == bool(score_mod)

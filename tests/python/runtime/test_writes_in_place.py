@@ -129,3 +129,35 @@ def test_nan_in_a_hidden_place_is_seen_however_it_got_there(tmp_path):
     assert is_poisoned()
     del array
     assert is_poisoned()
+
+
+def test_what_was_read_before_a_write_keeps_the_old_values():
+    def old_values(cache, at, new):
+        before, total = cache[:, 1:4].clone(), cache.sum(0)
+        cache[:, at] = new
+        return before * 2 + cache[:, :3], total * cache
+
+    args = torch.rand(2, 8), torch.tensor([2]), torch.ones(2, 1)
+    assert writes(Function(old_values), args) == 1
+    assert trd.verify(old_values, args)
+
+
+def test_a_loop_writes_its_carries_in_place():
+    def program(x, n):
+        def step(i, a, b, c, d):
+            a, b, c = a.clone(), b.clone(), c.clone()
+            a[i[None]] = a[i[None] - 1] + x
+            b[i[None]] = x * i
+            c[i[None]] = d[i[None]] + d[:1] + 1
+            return i + 1, a, b, c, c.clone()
+
+        zeros = torch.zeros(6, 3)
+        carried = torch.tensor(0), *(zeros.clone() for _ in range(4))
+        return torch.while_loop(lambda i, *_: i < n, step, carried), zeros + x
+
+    args = torch.rand(3), torch.tensor(5)
+    mod = trd.from_exported_program(torch.export.export(Function(program), args))
+    assert write_in_place(mod).script().count("call_tir_inplace") == 2  # `c` is also `d`.
+    run = trd.compile(program, args)
+    for n in (5, 0, 6):
+        assert_identical(run(args[0], torch.tensor(n)), program(args[0], torch.tensor(n)))

@@ -12,6 +12,7 @@ from tvm.target import Target
 
 from ...primitives.traits import Traits, legalize
 from ..phases import Phase
+from .attention import RaiseAttention
 from .fallback import ThreadOuterLoops
 from .graph.lift import KEPT
 from .lower import GenerateKernels
@@ -25,6 +26,8 @@ def phases(target: Target, lift_params: bool) -> list[Phase]:
             "legalize",
             [
                 *cpu_generic.library_dispatch_passes(target),
+                RaiseAttention(),
+                passes.DeadCodeElimination(),
                 legalize(replace(traits, lowerings=KEPT)),
                 passes.DeadCodeElimination(),
             ],

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
+from tvm import ir, relax, tirx
 
 from ...ir.scalar import Scalar
 from .graph.lift import Lifter
@@ -24,6 +24,10 @@ class _Call:
     inputs: list[Node]
     sizes: list[Scalar]
     outputs: dict[Node, relax.TensorType]
+
+
+def _is_in_place(value: Any) -> bool:
+    return isinstance(value, ir.Call) and value.op.same_as(ir.Op.get("relax.call_tir_inplace"))
 
 
 def _write_kernel(group: Group, plan: Plan, machine: Machine) -> _Call:
@@ -121,10 +125,19 @@ class _Lowering:
                 for variable in relax.analysis.used_vars(binding.value):
                     first_uses.setdefault(variable, start)
             steps.append((binding, graph.nodes[start:]))
+        # What reads a tensor must be in memory before that tensor is written to.
+        overwritten = {x.value.args[1].fields[0] for x in block.bindings if _is_in_place(x.value)}
+        early = {
+            x.var
+            for x in block.bindings
+            if overwritten and overwritten & set(relax.analysis.used_vars(x.value))
+        }
         exports = {
             variable: node
             for variable, node in graph.values.items()
-            if variable in first_uses or not isinstance(variable, relax.DataflowVar)
+            if variable in first_uses
+            or variable in early
+            or not isinstance(variable, relax.DataflowVar)
         }
 
         plan = Plan(graph.nodes, exports.values())

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -33,10 +34,12 @@ def without_mkldnn() -> AbstractContextManager[None]:
 
 def trace(node: fx.Node, decomposition: Callable[..., Any], mode: FakeTensorMode) -> fx.GraphModule:
     """A functional graph that computes `node` from `node.all_input_nodes`."""
-    inputs = node.all_input_nodes
+    inputs, owner = node.all_input_nodes, node.graph.owning_module
+    attributes = {x: attrgetter(str(x.target))(owner) for x in inputs if x.op == "get_attr"}
+    subgraphs = {x: value for x, value in attributes.items() if isinstance(value, fx.GraphModule)}
 
     def call(*values: Any) -> Any:
-        given = dict(zip(inputs, values))
+        given = dict(zip(inputs, values)) | subgraphs
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
         # FX freezes its lists, and some decompositions write to theirs.
         result = decomposition(*(list(x) if isinstance(x, list) else x for x in args), **kwargs)
@@ -52,7 +55,8 @@ def trace(node: fx.Node, decomposition: Callable[..., Any], mode: FakeTensorMode
         without_mkldnn(),
     ):
         # Two nodes can hold one fake tensor, and tracing tells its inputs apart by identity.
-        values = [v.detach() if isinstance(v, torch.Tensor) else v for v in recorded(inputs)]
+        values = [None if x in subgraphs else recorded(x) for x in inputs]
+        values = [v.detach() if isinstance(v, torch.Tensor) else v for v in values]
         graph = make_fx(call)(*values)
         if any(map(mutates, graph.graph.nodes)):
             graph = make_fx(dispatch_functionalize(call, FunctionalTensorMode()))(*values)

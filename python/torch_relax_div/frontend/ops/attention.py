@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._higher_order_ops.flex_attention import flex_attention, math_attention
 from tvm import tirx
 
 from ...dtypes import computation_dtype, tvm_name
@@ -80,6 +81,9 @@ def attention(
         "TopLeft" if is_causal else None,
     )
     return t.reshape(t.permute(t.emit(result), HEADS_AND_TOKENS), t.result_shape())
+
+
+decomposition(flex_attention)(math_attention)
 
 
 # AOTAutograd lowers attention to these two, whose saved statistic is each row's log-sum-exp.

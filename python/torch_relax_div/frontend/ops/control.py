@@ -11,11 +11,12 @@ from tvm import ir, relax, tirx
 from ...ir.code import Code
 from ...ir.function import OPAQUE, SCHEDULED, collect
 from ...ir.scalar import negate
+from ...ir.tags import WRITTEN, Private
 from ...ir.values import is_symbolic
 from ...primitives.checks import branch
 from ..capture.program import leaves
 from ..conformance import conform
-from ._prelude import Operand, R, Tensor, Translator, aten, converter, is_tensor
+from ._prelude import Operand, R, Tensor, Translator, aten, converter, is_tensor, rank_of
 from .data_dependent import item
 
 higher_order = torch.ops.higher_order
@@ -93,7 +94,7 @@ class _Function:
             stub.with_attr("stub", self._name), self._name
         )
 
-    def define(self, emit: Callable[[], Any]) -> None:
+    def define(self, emit: Callable[[], Any], attrs: dict[str, Any] | None = None) -> None:
         t, builder = self._t, self._t.block_builder
 
         def checked() -> Any:
@@ -111,7 +112,7 @@ class _Function:
             builder.end_scope()
             t.checks.conditional, t.symbols.values = outer
         function = relax.utils.copy_with_new_vars(
-            relax.Function(self._parameters, body, is_pure=False)
+            relax.Function(self._parameters, body, is_pure=False).with_attr(attrs or {})
         )
         if self._callee is None:
             self._callee = builder.add_func(function, self._name)
@@ -188,12 +189,14 @@ def while_loop(
         go_on = _condition(t, *leaves(_walk_loop_graph(t, test, tensors, extra)))
         return [_as_tensor(t, go_on), *tensors]
 
-    first = tested(carried, extra)
+    go_on, *values = tested(carried, extra)
+    first = [go_on, *(t.copy(x, OPAQUE | Private().attrs()) if rank_of(x) else x for x in values)]
     count = len(first)
     step = _Function(t, "loop_step", [*first, *extra])
     given = step.values[count:]
     step.define(
-        lambda: _tuple(t, tested(_walk_loop_graph(t, body, step.values[1:count], given), given))
+        lambda: _tuple(t, tested(_walk_loop_graph(t, body, step.values[1:count], given), given)),
+        {WRITTEN: [[], [], list(range(1, count + 1))]},
     )
 
     arguments = [*first, *extra, _as_tensor(t, 62)]

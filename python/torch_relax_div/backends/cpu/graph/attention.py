@@ -1,5 +1,6 @@
 """Attention as one graph node, which keeps no scores in memory and skips what the mask hides."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
@@ -8,16 +9,13 @@ from typing import Any
 import torch
 from tvm import tirx
 
-from ....ir.scalar import Scalar, Size, index, like, literal, negate, product, select, share, static
-from ....ir.values import Tensor, dtype_of, is_empty, is_static, shape_of
-from ....primitives.lowering import Lowering
+from ....ir.scalar import Scalar, Size, index, like, literal, product, select, share, static
 from .builder import Graph
 from .compose import Composer
 from .nodes import Access, Map, Node, Reader, Reduce, Source, is_unit, typical
 
 # Under a bias this low, the score of a tame key gets no weight beside one whose bias is 0.
 _HIDING = -1e37
-_WIDEST_HEAD = 512  # The kernel's blocks are on the stack.
 _LARGEST_STEP = 12
 _PARTS, _ENOUGH_TASKS, _SHARED_ROW = 4, 16, 128
 
@@ -39,6 +37,8 @@ class Attention(Node):
     group: int  # So many neighbouring heads have the same keys and values.
     scale: float
     is_causal: bool
+    is_safe: bool  # A row that sees no key is 0, not NaN.
+    replaces: bool  # Where the bias is not 0, it takes the score's place.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,21 +49,6 @@ class Attention(Node):
 def is_step(tokens: Size, group: int) -> Scalar:
     """Whether the rows that share their keys are those of one token, and few."""
     return index(tokens) <= 1 if group <= _LARGEST_STEP else literal(False, "bool")
-
-
-def keep_attention(e: Lowering, call: Any, *operands: Tensor) -> Any:
-    """The lowering that leaves to this node what it can do."""
-    attrs, (_, _, heads, width), result = call.attrs, shape_of(operands[0]), shape_of(call)
-    sizes = [heads, shape_of(operands[1])[2], width, result[3]]
-    if attrs.window_size is not None or attrs.causal_mask not in (None, "TopLeft"):
-        return None
-    if dtype_of(call) is torch.float64 or any(is_empty(shape_of(x)) for x in operands):
-        return None
-    if not is_static(sizes) or max(sizes[2:]) > _WIDEST_HEAD:
-        return None
-    if dtype_of(call) is torch.float32:
-        return e.keep(call)
-    return e.cast(e.emit(type(call)(call.op, list(map(e.widen, operands)), attrs)), dtype_of(call))
 
 
 def _stored(node: Node, heads: int, group: int) -> Node | None:
@@ -93,7 +78,7 @@ def _spans(graph: Graph, bias: Node) -> list[Node]:
     ]
 
 
-def _joined(graph: Graph, parts: Node, shape: list[Size]) -> Node:
+def _joined(graph: Graph, parts: Attention, shape: list[Size]) -> Node:
     count, width = parts.shape[0], shape[-1]
 
     def element(reader: Reader, at: list[Scalar]) -> Scalar:
@@ -106,9 +91,13 @@ def _joined(graph: Graph, parts: Node, shape: list[Size]) -> Node:
             weights = [share(tirx.exp(x - top) * field(n, width + 1)) for n, x in enumerate(tops)]
             total = share(reduce(tirx.Add, weights))
             terms = reduce(tirx.Add, (x * field(n, at[-1]) for n, x in enumerate(weights)))
-            return terms / select(negate(total <= 0), total, 1)
+            return terms / (select(total <= 0, 1, total) if parts.is_safe else total)
 
-        return reader.choose(index(count) > 1, weighted, lambda: field(0, at[-1]))
+        def alone() -> Scalar:
+            value = field(0, at[-1])
+            return value if parts.is_safe else select(field(0, width + 1) <= 0, math.nan, value)
+
+        return reader.choose(index(count) > 1, weighted, alone)
 
     return graph.add(Map("join", shape, "float32", element))
 
@@ -128,10 +117,9 @@ def attention(graph: Graph, *arguments: Any) -> Node:
     tasks, parts = product([batch, heads // group]), 1
     if isinstance(tasks, int) and tasks < _ENOUGH_TASKS and typical(key.shape[1]) >= _SHARED_ROW:
         parts = static(1 + (_PARTS - 1) * is_step(tokens, group).astype("int64"))
-    scale = query.shape[3] ** -0.5 if attrs.scale is None else attrs.scale.value
     node = Attention(
         "attention", [parts, batch, tokens, heads, width + 2 * (not is_unit(parts))], "float32",
-        query, key, value, bias, spans, wild, group, scale, bool(attrs.causal_mask),
+        query, key, value, bias, spans, wild, group, **dict(attrs.items()),
     )  # fmt: skip
     graph.add(node)
     return graph.reshape(node, shape) if is_unit(parts) else _joined(graph, node, shape)

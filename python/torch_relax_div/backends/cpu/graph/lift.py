@@ -11,11 +11,13 @@ from tvm import ir, relax, sym
 
 from ....ir.function import substitute
 from ....ir.scalar import Size, ceil_div, index, product, replaced, static
-from ....ir.tags import InPlace, tag_of
+from ....ir.tags import InPlace, Private, tag_of
 from ....ir.values import shape_of
 from ....primitives.lowering import Lowering
+from ....primitives.own_operators import NAMESPACE
+from ..attention import lower_attention
 from ..machine import Machine
-from .attention import attention, keep_attention
+from .attention import attention
 from .builder import Graph
 from .convolutions import convolution
 from .nodes import Map, Node, Reduce, typical
@@ -31,8 +33,7 @@ CONTRACTIONS: dict[str, Callable[..., Node | None]] = {
     "relax.nn.conv2d": convolution,
     "relax.nn.conv3d": convolution,
 }
-_ATTENTIONS = "relax.nn.attention", "relax.nn.attention_bias"
-_NODES = CONTRACTIONS | dict.fromkeys(_ATTENTIONS, attention)
+_NODES = {**CONTRACTIONS, f"relax.{NAMESPACE}.attention": attention}
 
 
 def _keep_product(e: Lowering, call: Any, *operands: Any) -> Any:
@@ -45,7 +46,7 @@ def _keep_product(e: Lowering, call: Any, *operands: Any) -> Any:
 KEPT = {
     "relax.reshape": Lowering.keep,
     **dict.fromkeys(CONTRACTIONS, _keep_product),
-    **dict.fromkeys(_ATTENTIONS, keep_attention),
+    **dict.fromkeys(("relax.nn.attention", "relax.nn.attention_bias"), lower_attention),
 }
 
 
@@ -99,7 +100,9 @@ class Lifter(Graph):
     def _kernel(self, callee: Any, arguments: list[Any], result: Any) -> Node | None:
         function = self._module[callee]
         if callee not in self._parsed:
-            self._parsed[callee] = stages(function)
+            self._parsed[callee] = (
+                None if isinstance(tag_of(function), Private) else stages(function)
+            )
         if self._parsed[callee] is None or len(function.params) != len(arguments) + 1:
             return None
         if not all(is_known_tensor(x) or ir.is_prim_expr(x) for x in arguments):

@@ -65,7 +65,7 @@ class Step(Task):
                 score = select(key > 0, NO_SCORE, score) if node.is_causal else score
                 if node.bias:
                     head = self.group * node.group + row
-                    score += self._read(node.bias, [self.batch, head, 0, key])
+                    score = self._biased(score, self._read(node.bias, [self.batch, head, 0, key]))
                 code.store(scores, place, score)
 
         if node.bias or node.is_causal:

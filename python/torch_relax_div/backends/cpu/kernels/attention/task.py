@@ -77,6 +77,9 @@ class Task(ABC):
         head = self.group * group // (heads // node.shape[2])
         return self._read(node, [self.batch, key, head, column])
 
+    def _biased(self, score: Scalar, bias: Scalar) -> Scalar:
+        return select(bias < 0, bias, score) if self.node.replaces else score + bias
+
     def _token_and_head(self, row: Scalar) -> tuple[Scalar, Scalar]:
         row, group = self.first_row + row, self.node.group
         return self.code.bind(row // group), self.code.bind(self.group * group + row % group)
@@ -194,6 +197,7 @@ class Task(ABC):
 
     def _finish(self) -> None:
         code, node = self.code, self.node
+        is_safe = node.is_safe or node.shape[4] > self.width  # Joining the parts decides.
         with code.loop(self.rows) as row:
             at = [self.part, self.batch, *self._token_and_head(row)]
 
@@ -202,7 +206,7 @@ class Task(ABC):
                 code.store(storage, [offset], value)
 
             total = code.bind(load(self.sums, [row]))
-            divisor = code.bind(select(total <= 0, 1, total))  # A row that sees nothing is 0.
+            divisor = code.bind(select(total <= 0, 1, total) if is_safe else total)
 
             def transpose(vector: Vector) -> None:
                 with vector.lanes() as lane:

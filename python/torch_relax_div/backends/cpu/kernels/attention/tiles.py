@@ -104,9 +104,9 @@ class Tiles(Task):
                 score = select(j <= token, score, NO_SCORE) if node.is_causal else score
                 if node.bias and reads_bias:
                     at = [self.batch, *(code.bind(x.astype("int64")) for x in (head, token))]
-                    score += self._read(node.bias, [*at, start + key])
+                    score = self._biased(score, self._read(node.bias, [*at, start + key]))
                 elif node.bias:
-                    score += select((first <= j) & (j < end), ZERO, NO_SCORE)
+                    score = self._biased(score, select((first <= j) & (j < end), ZERO, NO_SCORE))
                 code.store(scores, place, score)
 
     def _weigh(self, scores: Buffer, tile: Scalar, count: Scalar) -> Buffer:
