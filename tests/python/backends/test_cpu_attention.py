@@ -93,6 +93,12 @@ FORMS = {
     "filled": written_out(lambda x, mask: x.masked_fill(~mask, -math.inf)),
     "finite": written_out(lambda x, mask: torch.where(mask, x, -1e4)),
     "three axes": lambda q, k, v, mask: written_out(torch.add)(q[0], k[0], v[0], mask.log()),
+    "batched": lambda q, k, v, mask: torch.bmm(
+        (torch.bmm(q.flatten(0, 1), k.mT.flatten(0, 1)).unflatten(0, (2, 4)) / 5 + mask.log())
+        .softmax(3)
+        .flatten(0, 1),
+        v.flatten(0, 1),
+    ),
     "torch's own": F.scaled_dot_product_attention,
 }
 

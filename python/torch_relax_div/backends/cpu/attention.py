@@ -9,6 +9,8 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax
 
+from ...ir.scalar import index
+from ...ir.tags import Aten, tag_of
 from ...ir.values import (
     Tensor,
     constant,
@@ -63,16 +65,31 @@ def lower_attention(e: Lowering, call: Any, *operands: Tensor) -> Any:
 
 
 class _Matcher:
-    def __init__(self, function: relax.Function, block: Any):
+    def __init__(self, module: tvm.IRModule, block: Any):
+        self._module = module
         self._values = {x.var: x.value for x in block.bindings}
-        bindings = (x for part in function.body.blocks for x in part.bindings)
-        self._uses = Counter(y for x in bindings for y in relax.analysis.used_vars(x.value))
+        self._uses = Counter(y for x in self._values.values() for y in relax.analysis.used_vars(x))
 
     def _arguments(self, x: Any, name: str) -> list[Any]:
         """Of the call that gives `x`, if it is one of that operator."""
         call = self._values.get(x)
         is_match = isinstance(call, ir.Call) and call.op.same_as(ir.Op.get(f"relax.{name}"))
         return list(call.args) if is_match else []
+
+    def _unbatched(self, x: Any) -> Any:
+        """Before the reshapes that a decomposed product makes of its batch."""
+        while (found := self._arguments(x, "reshape")) and _same(
+            shape_of(found[0])[-2:], shape_of(x)[-2:]
+        ):
+            x = found[0]
+        return x
+
+    def _unspread(self, x: Any) -> Any:
+        while (found := self._arguments(x, "broadcast_to")) and _same(
+            shape_of(found[0])[-1:], shape_of(x)[-1:]
+        ):
+            x = found[0]
+        return x
 
     def _is_over_keys(self, x: Any) -> bool:
         axes = self._values[x].attrs.axis
@@ -81,6 +98,11 @@ class _Matcher:
 
     def _softmax(self, weights: Any) -> tuple[Any, bool] | None:
         """Its scores, and whether it gives zeros for a row of -inf."""
+        callee, operands = self._arguments(weights, "call_tir") or (None, None)
+        tag = None if callee is None else tag_of(self._module[callee])
+        if isinstance(tag, Aten) and tag.operator == str(torch.ops.aten._safe_softmax.default):
+            is_last = tag.arguments["dim"] in (-1, rank_of(weights) - 1)
+            return (operands.fields[0], True) if is_last else None
         is_hidden, zero, plain = self._arguments(weights, "where") or (None, None, weights)
         if not (scores := self._arguments(plain, "nn.softmax")) or not self._is_over_keys(plain):
             return None
@@ -100,6 +122,7 @@ class _Matcher:
 
     def _product(self, scores: Any) -> tuple[Any, Any, float] | None:
         """The queries, the transposed keys and the scale."""
+        scores = self._unbatched(scores)
         if operands := self._arguments(scores, "matmul"):
             return operands[0], operands[1], 1.0
         for name, power in (("multiply", 1), ("divide", -1)):
@@ -113,72 +136,84 @@ class _Matcher:
         """Each reading of the scores as other scores, a bias, and whether that replaces them."""
         readings = [(scores, None, False)]
         if terms := self._arguments(scores, "add"):
-            readings += [(a, b, False) for a, b in (terms, terms[::-1])]
+            readings += [(a, self._unspread(b), False) for a, b in (terms, terms[::-1])]
         mask, *arms = self._arguments(scores, "where") or [None]
         for at, arm in enumerate(arms):
             if (literal_value(arm) or 0) < 0:
                 zero = constant(torch.zeros((), dtype=torch.float32, device="cpu"))
                 readings.append(
-                    (arms[1 - at], R.where(mask, *[(arm, zero), (zero, arm)][at]), True)
+                    (
+                        arms[1 - at],
+                        R.where(self._unspread(mask), *[(arm, zero), (zero, arm)][at]),
+                        True,
+                    )
                 )
         return readings
 
     def fused(self, builder: relax.BlockBuilder, result: Any) -> Any:
         """The same value as `result` by the fused operator, or None."""
-        weights, value = self._arguments(result, "matmul") or (None, None)
+        batched, value = self._arguments(result, "matmul") or (None, None)
+        weights = self._unbatched(batched)
         if not (softmax := self._softmax(weights)) or self._uses[weights] > 1:
             return None
-        readings = [x for x in self._masked(softmax[0]) if self._product(x[0])]
-        if not readings:
-            return None
-        scores, bias, replaces = readings[0]
-        query, key, scale = self._product(scores)  # type: ignore[misc]
-        bias = None if bias is None else builder.normalize(bias)
-        tensors = [query, key, value, scores, weights, result]
-        if not all(has_sizes(x) and dtype_of(x) is torch.float32 for x in tensors):
-            return None
-        batch, keys = shape_of(result)[:-2], shape_of(weights)[-1]
-        is_alike = all(_same(shape_of(x)[:-2], batch) for x in tensors) and _same(
-            shape_of(scores), shape_of(weights)
-        )
-        if (
-            not is_alike
-            or len(batch) not in (1, 2)
-            or (isinstance(keys, int) and keys < _FEWEST_KEYS)
-        ):
-            return None
-        if not _fits(batch[1:], [shape_of(query)[-1], shape_of(value)[-1]], tensors):
-            return None
-        if bias is not None and not _same(shape_of(bias)[-1:], [keys]):
-            return None
+        for scores, bias, replaces in self._masked(softmax[0]):
+            if product := self._product(scores):
+                query, key, scale = product
+                bias = None if bias is None else builder.normalize(bias)
+                if _is_plain(query, key, value, scores, weights, batched, bias):
+                    options = {"scale": scale, "is_safe": softmax[1], "replaces": replaces}
+                    fused = _in_torch_layout(
+                        query, key, value, bias, shape_of(weights)[:-2], options
+                    )
+                    return R.reshape(fused, result.ty.shape)
+        return None
 
-        def with_heads(x: Any, rank: int = rank_of(result)) -> Any:
-            x = (
-                R.expand_dims(x, list(range(rank_of(result) - rank)))
-                if rank < rank_of(result)
-                else x
-            )
-            return x if batch[1:] else R.expand_dims(x, [1])
 
-        axes = HEADS_AND_TOKENS, [0, 3, 1, 2], HEADS_AND_TOKENS
-        operands = [R.permute_dims(with_heads(x), order) for x, order in zip(tensors, axes)]
-        operands += [] if bias is None else [with_heads(bias, rank_of(bias))]
-        fused = _fused(*operands, scale=scale, is_safe=softmax[1], replaces=replaces)
-        fused = R.permute_dims(fused, HEADS_AND_TOKENS)
-        return fused if batch[1:] else R.squeeze(fused, [1])
+def _is_plain(
+    query: Any, key: Any, value: Any, scores: Any, weights: Any, batched: Any, bias: Any
+) -> bool:
+    """Whether they are float32, with many keys, and only the bias is broadcast."""
+    tensors = query, key, value, scores, weights
+    if not all(has_sizes(x) and dtype_of(x) is torch.float32 and rank_of(x) > 1 for x in tensors):
+        return False
+    *batch, _, keys = shape_of(weights)
+    pairs = [(shape_of(a)[:-2], shape_of(b)[:-2]) for a, b in ((query, key), (batched, value))]
+    pairs += [
+        (shape_of(scores), shape_of(weights)),
+        ([keys], [keys] if bias is None else shape_of(bias)[-1:]),
+    ]
+    return (
+        all(_same(*pair) for pair in pairs)
+        and len(batch) <= 2
+        and not (isinstance(keys, int) and keys < _FEWEST_KEYS)
+        and _fits(batch[1:], [shape_of(query)[-1], shape_of(value)[-1]], tensors)
+    )
+
+
+def _in_torch_layout(
+    query: Any, key: Any, value: Any, bias: Any, batch: list[Any], options: Any
+) -> Any:
+    def in_four_axes(x: Any, outer: list[Any]) -> Any:
+        return R.reshape(x, list(map(index, [*[*outer, 1, 1][:2], *[1, *shape_of(x)][-2:]])))
+
+    orders = HEADS_AND_TOKENS, [0, 3, 1, 2], HEADS_AND_TOKENS
+    operands = [
+        R.permute_dims(in_four_axes(x, batch), axes) for x, axes in zip((query, key, value), orders)
+    ]
+    if bias is not None:
+        outer = shape_of(bias)[:-2]
+        operands.append(in_four_axes(bias, [*[1] * (len(batch) - len(outer)), *outer]))
+    return R.permute_dims(_fused(*operands, **options), HEADS_AND_TOKENS)
 
 
 def _same(a: list[Any], b: list[Any]) -> bool:
     return tvm_ffi.structural_equal(a, b)
 
 
-def _raised(function: relax.Function, block: Any) -> Any:
-    softmax = ir.Op.get("relax.nn.softmax")
-    if not isinstance(block, relax.DataflowBlock) or not any(
-        isinstance(x.value, ir.Call) and x.value.op.same_as(softmax) for x in block.bindings
-    ):
+def _raised(module: tvm.IRModule, block: Any) -> Any:
+    if not isinstance(block, relax.DataflowBlock):
         return block
-    builder, matcher = relax.BlockBuilder(), _Matcher(function, block)
+    builder, matcher = relax.BlockBuilder(module), _Matcher(module, block)
     builder._begin_dataflow_block()
     for binding in block.bindings:
         fused = matcher.fused(builder, binding.var)
@@ -190,12 +225,10 @@ def _raised(function: relax.Function, block: Any) -> Any:
 
 @relax.transform.function_pass(opt_level=0)
 class RaiseAttention:
-    def transform_function(self, function: Any, _module: tvm.IRModule, _context: Any) -> Any:
+    def transform_function(self, function: Any, module: tvm.IRModule, _context: Any) -> Any:
         if "Codegen" in function.attrs:
             return function
-        body = relax.SeqExpr(
-            [_raised(function, x) for x in function.body.blocks], function.body.body
-        )
+        body = relax.SeqExpr([_raised(module, x) for x in function.body.blocks], function.body.body)
         return relax.Function(
             function.params, body, function.ret_ty, function.is_pure, function.attrs
         )
