@@ -77,7 +77,7 @@ def _compile_graph(graph: fx.GraphModule, fallback: bool, runtime_checks: bool) 
         return lambda *inputs: part(*inputs)
 
     with collecting_refusals():
-        ExportedProgramTranslator().translate_program(capture_graph(graph))
+        return partition(graph, set(), partial(_compile_part, runtime_checks=runtime_checks))
     compiled = partition(graph, {refusal.node for refusal in refusals}, compile_or_keep)
     if refusals:
         message = f"{UnsupportedOperatorError(refusals)}\nThey run in eager PyTorch."

@@ -26,7 +26,7 @@ def parts(monkeypatch):
     monkeypatch.setattr(
         backend,
         "_compile_part",
-        lambda part, **options: built.append(part) or compile_part(part, **options),
+        lambda part, **options: (compile_part(part, **options), built.append(part))[0],
     )
     return built
 

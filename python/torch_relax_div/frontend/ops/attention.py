@@ -19,6 +19,7 @@ from ._prelude import (
     Size,
     Tensor,
     Translator,
+    Unsupported,
     aten,
     converter,
     decomposition,
@@ -87,6 +88,23 @@ decomposition(flex_attention)(math_attention)
 
 
 # AOTAutograd lowers attention to these two, whose saved statistic is each row's log-sum-exp.
+
+
+@converter(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def flash_inference(
+    t: Translator,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float,
+    is_causal: bool,
+    mask: Tensor | None,
+    scale: Operand | None,
+) -> list[Tensor]:
+    if any(x.op == "output" or (x.args[1] == 1 and x.users) for x in t.node.users):
+        raise Unsupported("the statistic is needed")
+    result = attention(t, query, key, value, mask, dropout, is_causal, scale, True)
+    return [result, t.stand_in(t.node.meta["val"][1])]
 
 
 def _scores(
