@@ -16,6 +16,7 @@ from tvm.runtime.vm import VirtualMachine
 
 from ..errors import failed_check
 from . import gpu
+from .memory import move_to_huge_pages
 from .processor import architecture, missing_features
 
 SHARE_THREADS = "torch_relax_div_share_threads"
@@ -87,6 +88,8 @@ class Library:
         self._allocator = "naive" if native.has_dynamic_sizes or self._is_gpu else "pooled"
         if self._allocator == "pooled":  # The pool is the process's, and would keep our blocks.
             weakref.finalize(self, _empty_pool).atexit = False
+        if self.takes_flag:  # It generates step by step, and streams its packed weights each time.
+            move_to_huge_pages(native.weights)
         with torch.cuda.device(self.device) if self._is_gpu else nullcontext():
             self._module = native.load()
             self.weights = tvm.runtime.convert(

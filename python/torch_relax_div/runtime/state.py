@@ -1,6 +1,5 @@
 """The buffers that a program writes to."""
 
-import mmap
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -9,6 +8,7 @@ import torch
 
 from ..dtypes import TAME
 from .library import Library
+from .memory import fresh_pages
 
 _SMALLEST_MAPPED = 1 << 16  # Bytes.
 
@@ -32,10 +32,7 @@ def zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 def _own(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type != "cpu" or not is_zeros(tensor) or tensor.nbytes < _SMALLEST_MAPPED:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
-    # Such pages take memory only once they are written to.
-    pages = mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE)
-    storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
-    return torch.empty(0, dtype=tensor.dtype, device=device).set_(storage, 0, tensor.shape)
+    return tensor.new_empty(0).set_(fresh_pages(tensor.nbytes), 0, tensor.shape)
 
 
 def _is_tame(tensor: torch.Tensor) -> bool:

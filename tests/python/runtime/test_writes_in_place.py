@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 
 import numpy as np
 import pytest
@@ -84,9 +85,8 @@ class Cached(torch.nn.Module):
         self.values.index_copy_(2, at, x * 2)
         visible = torch.arange(600) <= at[:, None]
         query = x.nan_to_num().repeat(1, 2, 1, 1)
-        return F.scaled_dot_product_attention(
-            query, self.keys, self.values, visible, enable_gqa=True
-        )
+        repeated = (x.repeat_interleave(2, 1) for x in (self.keys, self.values))
+        return F.scaled_dot_product_attention(query, *repeated, visible)
 
 
 def compiled_cache(dtype=torch.float32):
@@ -104,6 +104,14 @@ def test_a_cache_fills_as_in_eager(dtype):
     with pytest.raises(IndexError):
         run(args[0] + 1, args[1] + 1)
     assert_identical(list(run.state.values()), list(model.buffers()))
+
+
+def test_a_step_makes_no_copy_of_the_cache():
+    model, args = Cached(), (torch.ones(1, 2, 1, 16), torch.arange(1))
+    mod = trd.from_exported_program(torch.export.export(model, args), run_ep_decomposition=False)
+    script = trd.get_pipeline()(write_in_place(mod)).script()
+    sizes = re.findall(r"alloc_storage\(R.shape\(\[(\d+)\]", script)
+    assert 0 < sum(map(int, sizes)) < model.keys.nbytes / 4
 
 
 def test_nan_in_a_hidden_place_is_seen_however_it_got_there(tmp_path):

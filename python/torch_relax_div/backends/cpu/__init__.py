@@ -10,6 +10,7 @@ from tvm import relax
 from tvm.relax.backend import cpu_generic
 from tvm.target import Target
 
+from ...passes.shapes import ShareShapes
 from ...primitives.traits import Traits, legalize
 from ..phases import Phase
 from .attention import RaiseAttention
@@ -45,6 +46,7 @@ def phases(target: Target, lift_params: bool) -> list[Phase]:
                 passes.RemovePurityChecking(),
                 passes.CallTIRRewrite(),
                 *cpu_generic.finalize_passes(target),
+                ShareShapes(),
             ],
         ),
     ]

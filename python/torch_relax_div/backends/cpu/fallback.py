@@ -7,7 +7,7 @@ from tvm import s_tir, tirx
 
 from ...ir.function import with_root_body
 from ...ir.scalar import product, static
-from .kernels.loops import is_worth_threads
+from .machine import is_worth_threads
 
 
 def _threaded(nest: Any) -> Any:

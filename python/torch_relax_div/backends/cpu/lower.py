@@ -8,6 +8,7 @@ import tvm
 from tvm import ir, relax, tirx
 
 from ...ir.scalar import Scalar
+from ...ir.tags import InPlace, tag_of
 from .graph.lift import Lifter
 from .graph.nodes import Node, Source
 from .graph.plan import Plan
@@ -15,6 +16,8 @@ from .kernels.flags import attach_flags
 from .kernels.kernel import Kernel
 from .kernels.rows import Group, group_rows, write_group
 from .machine import Machine, host_target
+
+_CALL_IN_PLACE = ir.Op.get("relax.call_tir_inplace")
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,9 @@ class _Call:
     outputs: dict[Node, relax.TensorType]
 
 
-def _is_in_place(value: Any) -> bool:
-    return isinstance(value, ir.Call) and value.op.same_as(ir.Op.get("relax.call_tir_inplace"))
+def _is_write(module: tvm.IRModule, value: Any) -> bool:
+    is_in_place = isinstance(value, ir.Call) and value.op.same_as(_CALL_IN_PLACE)
+    return is_in_place and isinstance(tag_of(module[value.args[0]]), InPlace)
 
 
 def _write_kernel(group: Group, plan: Plan, machine: Machine) -> _Call:
@@ -126,7 +130,9 @@ class _Lowering:
                     first_uses.setdefault(variable, start)
             steps.append((binding, graph.nodes[start:]))
         # What reads a tensor must be in memory before that tensor is written to.
-        overwritten = {x.value.args[1].fields[0] for x in block.bindings if _is_in_place(x.value)}
+        overwritten = {
+            x.value.args[1].fields[0] for x in block.bindings if _is_write(self._module, x.value)
+        }
         early = {
             x.var
             for x in block.bindings

@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from tvm import DataType
 from tvm.target import Target, codegen
 
+from ...ir.scalar import Size
 from ...runtime.processor import missing_features
 
 # Below this many scalar operations, waking the other threads costs more than it saves.
 PARALLEL_WORK = 32768
+
+
+def is_worth_threads(work: Size) -> bool:
+    return not isinstance(work, int) or work >= PARALLEL_WORK
 
 
 def host_target() -> Target:

@@ -10,7 +10,9 @@ a queue of parts. A thread works through its own from the front, then its neighb
 import tvm
 from tvm import ir, tirx
 
+from ...ir.code import Statement
 from ...ir.function import SCHEDULED
+from ...ir.scalar import Scalar
 from ...runtime.library import SHARE_THREADS
 
 _LAUNCH, _TASK = "torch_relax_div_launch", "torch_relax_div_task"
@@ -18,7 +20,17 @@ _QUEUES = 64  # Further threads share them.
 _PARTS = 16  # In a queue.
 _VISITS = 4  # The queues that a thread looks at, its own included.
 
+# Threads may race on this, and at worst a launch takes threads or does not.
+_HINT = """
+@torch_relax_div_is_small = linkonce hidden global i32 0
+define void @torch_relax_div_hint(i32 %is_small) {
+  store atomic i32 %is_small, ptr @torch_relax_div_is_small monotonic, align 4
+  ret void
+}
+"""
+
 _CODE = f"""
+@torch_relax_div_is_small = linkonce hidden global i32 0
 ; A queue counts the parts taken from its front in its low bits, and from its back in its high ones.
 %queue = type {{ i32, [124 x i8] }}  ; No two share a cache line.
 ; The loop's body, its closure, whether any thread failed, and the queues.
@@ -42,6 +54,16 @@ define i32 @{SHARE_THREADS}_body(i64 %parallel, i64 %thread_number, i64 %thread_
 
 define i32 @{_LAUNCH}_body(ptr %body, ptr %closure, i32 %tasks) {{
   %job = alloca %job
+  %whole = alloca %group
+  %hint = load atomic i32, ptr @torch_relax_div_is_small monotonic, align 4
+  %is_small = icmp ne i32 %hint, 0
+  br i1 %is_small, label %alone, label %together
+alone:
+  store atomic i32 0, ptr @torch_relax_div_is_small monotonic, align 4
+  store %group {{ ptr null, i32 1 }}, ptr %whole
+  %own_status = call i32 %body(i32 0, ptr %whole, ptr %closure)
+  ret i32 %own_status
+together:
   %size = ptrtoint ptr getelementptr (%job, ptr null, i64 1) to i64
   call void @llvm.memset.p0.i64(ptr %job, i8 0, i64 %size, i1 false)
   store ptr %body, ptr %job
@@ -105,6 +127,12 @@ done:
   ret i32 0
 }}
 """
+
+
+def small_launch_ahead(is_small: Scalar) -> Statement:
+    """Tells the launcher whether the next loop is too small for threads. TVM passes it no sizes."""
+    call = tirx.call_extern("void", "torch_relax_div_hint", tirx.convert(is_small).astype("int32"))
+    return tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(_HINT), tirx.Evaluate(call))
 
 
 def _wrapper(name: str, dtypes: list[str], is_packed: bool) -> tirx.PrimFunc:

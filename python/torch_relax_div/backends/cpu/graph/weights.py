@@ -7,18 +7,20 @@ one to a group of steps in a column. Each is packed apart, and the kernel evalua
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
+from itertools import permutations
 from math import gcd
 
 import torch
-from tvm import tirx
+from tvm import ir, tirx
 
-from ....ir.function import rewrite, substitute
+from ....ir.function import collect, rewrite, substitute
 from ....ir.scalar import Scalar, index, kind, literal
 from .builder import Graph
 from .compose import Composer
 from .nodes import Map, Node, Reader, Source, variables
 
 UNROLLED = 8  # Steps that a kernel takes at a time. No word holds more.
+_MOST_FACTORED_STEPS = 12
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class NarrowWeight:
     parameters: list[Node]  # Each of shape [panels, groups, columns of a panel].
     group: int  # In steps.
     value: Callable[[Scalar, list[Scalar]], Scalar]  # Of a code and the parameters.
+    scale: Callable[[list[Scalar]], Scalar] | None = None  # A factor that `value` leaves out.
 
 
 def _tensor(node: Node) -> torch.Tensor:
@@ -83,6 +86,26 @@ def _is_grouped(right: Node, group: int, parameters: list[Node]) -> bool:
         right, [composer.axis(depth // group) * group + member, composer.axis(columns)]
     )
     return not any(composer.leaves[x][0] in parameters for x in composer.leaves_along(member))
+
+
+def _factors(value: Scalar, code: Scalar) -> tuple[Scalar, Scalar | None]:
+    """A float32 product, as the factor that has the code and the one that does not."""
+    lets = {x.var: x.value for x in collect(value, tirx.Let)}
+
+    def resolved(x: Scalar) -> Scalar:
+        while isinstance(x, tirx.Let) or x in lets:
+            x = x.body if isinstance(x, tirx.Let) else lets[x]
+        return x
+
+    def inlined(x: Scalar) -> Scalar:
+        return rewrite(x, ir.Var, lambda y: inlined(lets[y]) if y in lets else y)
+
+    top = resolved(value)
+    if isinstance(top, tirx.Mul) and kind(top) == "float32" and len(lets) <= _MOST_FACTORED_STEPS:
+        for own, other in permutations(map(inlined, (top.a, top.b))):
+            if code not in variables(other):
+                return own, other
+    return value, None
 
 
 def narrow_weight(graph: Graph, right: Node, width: int) -> NarrowWeight | None:
@@ -127,6 +150,10 @@ def narrow_weight(graph: Graph, right: Node, width: int) -> NarrowWeight | None:
         )
         return substitute(direct, known)
 
+    def scale(given: list[Scalar]) -> Scalar:
+        return substitute(factor, numbers | dict(zip(parameters, given)))
+
+    value, factor = _factors(value, code)
     form, panels = fitting[0], -(-columns // width)
     shape, dtype = [panels, depth // form.steps, width], form.word or leaves[code][0].dtype
     return NarrowWeight(
@@ -141,4 +168,5 @@ def narrow_weight(graph: Graph, right: Node, width: int) -> NarrowWeight | None:
         ],
         group,
         decoded,
+        None if factor is None else scale,
     )  # fmt: skip

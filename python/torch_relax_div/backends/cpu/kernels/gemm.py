@@ -1,6 +1,5 @@
 """The register-tiled kernel behind matrix products and convolutions."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -25,11 +24,12 @@ from ..graph.nodes import Contraction, Node, is_unit
 from ..graph.weights import UNROLLED
 from ..llvm.statements import free_registers, prefetch
 from .kernel import Kernel, from_storage
-from .loops import is_worth_threads
 from .nest import Loop, Vector, cover, merge_loops, outer_loops, split_loops, summed_in_blocks
-from .panels import expand_panel, stream_panel
+from .panels import expand_panel, stream_panels
 
 _CACHE_LINE = 64
+_FEWEST_TURNS = 6  # Of one row's streams, for the threads to share.
+_MOST_STREAMED = 8  # Vectors at a time.
 _SHARES = 256  # Of the panels. The threads' equal parts of them are then nearly equal in work.
 _LONGEST_SHORT_PRODUCT = 256
 
@@ -164,15 +164,16 @@ def _unrolls_epilogue(node: Contraction, terms: _Terms) -> bool:
 
 def _finish_row(
     kernel: Kernel, node: Contraction, terms: _Terms, at: dict[Scalar, Scalar], panel: Scalar,
-    total: Callable[[Scalar], Scalar], how: int,
+    totals: Buffer, line: Scalar, how: int,
 ) -> None:  # fmt: skip
-    """Stores the epilogue of one row of a panel, whose sums are `total(column)`."""
+    """Stores the epilogue of one row of a panel, whose sums are a line of `totals`."""
     code, tile, width = kernel.code, node.tile, node.columns
 
     def finish(vector: Vector) -> None:
         with vector.lanes() as lane:
             column = vector.start + lane
-            values = {**at, terms.column: panel * tile.columns + column, terms.total: total(column)}
+            total = load(totals, [line * tile.columns + column])
+            values = {**at, terms.column: panel * tile.columns + column, terms.total: total}
             target, result = substitute([terms.target, terms.result], values)
             code.store(target.source, list(target.indices), result)
 
@@ -199,7 +200,9 @@ def _write_tiles(kernel: Kernel, node: Contraction, terms: _Terms) -> None:
     # A narrow panel is expanded once for a block of tiles, so those make one task.
     shared, own = (1, block) if node.narrow else (block, 1)
 
-    with outer_loops(code, [*node.batch, blocks, panels, shared], is_worth_threads(work)) as task:
+    with outer_loops(
+        code, [*node.batch, blocks, panels, shared], kernel.takes_threads(work)
+    ) as task:
         *batch, block_index, panel, task_turn = task
         expanded = expand_panel(kernel, node, panel) if node.narrow else None
         with code.loop(own) as own_turn:
@@ -217,11 +220,8 @@ def _write_tiles(kernel: Kernel, node: Contraction, terms: _Terms) -> None:
                     code.loop(tile.rows, how if is_fixed else tirx.ForKind.SERIAL) as r,
                     code.when(first + r < height) if is_ragged else nullcontext(),
                 ):
-                    at, total = (
-                        terms.at(batch, first + r),
-                        lambda n: load(totals, [r * tile.columns + n]),
-                    )
-                    _finish_row(kernel, node, terms, at, panel, total, how)
+                    at = terms.at(batch, first + r)
+                    _finish_row(kernel, node, terms, at, panel, totals, r, how)
 
 
 def _write_row(kernel: Kernel, node: Contraction, terms: _Terms) -> None:
@@ -233,14 +233,25 @@ def _write_row(kernel: Kernel, node: Contraction, terms: _Terms) -> None:
         position = unravel(step, [loop.extent for loop in terms.steps])
         return substitute(terms.left, at | {x.variable: i for x, i in zip(terms.steps, position)})
 
-    is_shared = is_worth_threads(node.columns * product(node.depth) // 2)
+    # A core reads several distant places of memory faster than one.
+    streams = max(min(panels // _FEWEST_TURNS, _MOST_STREAMED // node.tile.vectors), 1)
+    turns, is_shared = (
+        ceil_div(panels, streams),
+        kernel.takes_threads(node.columns * product(node.depth) // 2),
+    )
     shares = _SHARES if is_shared else 1
     with outer_loops(code, [shares], is_shared) as (share,):
-        first = code.bind(index(share * panels // shares))
-        with code.loop((share + 1) * panels // shares - first) as turn:
-            totals = stream_panel(kernel, node, first + turn, left)
-            total = lambda n: load(totals, [n])  # noqa: E731
-            _finish_row(kernel, node, terms, at, first + turn, total, tirx.ForKind.SERIAL)
+        first = code.bind(index(share * turns // shares))
+        with code.loop((share + 1) * turns // shares - first) as turn:
+
+            def panel(stream: Size) -> Scalar:
+                return minimum(stream * turns + first + turn, panels - 1)
+
+            totals = stream_panels(kernel, node, list(map(panel, range(streams))), left)
+            with code.loop(streams) as stream, code.when(stream * turns + first + turn < panels):
+                _finish_row(
+                    kernel, node, terms, at, panel(stream), totals, stream, tirx.ForKind.SERIAL
+                )
 
 
 def write_contraction(kernel: Kernel, root: Node, node: Contraction) -> None:

@@ -13,7 +13,8 @@ from ....ir.scalar import Scalar, Size, index, like, literal, scope, share, to_b
 from ..graph.nodes import Map, Node, Source, is_unit, reshaped
 from ..graph.plan import Plan
 from ..llvm.statements import imported
-from ..machine import Machine
+from ..machine import PARALLEL_WORK, Machine, is_worth_threads
+from ..openmp import small_launch_ahead
 
 
 def storage_dtype(dtype: str) -> str:
@@ -48,7 +49,8 @@ class Kernel:
         self.workspaces: list[Buffer] = []  # Scratch that is too large for the stack.
         self.flags: list[Node] = []  # Outputs that start at 0, and that any thread may set.
         self._flat: dict[Node, Buffer] = {}
-        self._cases: list[tuple[Scalar, Statement, list[Buffer]]] = []
+        self._cases: list[tuple[Scalar, list[Statement], Statement, list[Buffer]]] = []
+        self._prologue: list[Statement] = []
         self._known: list[dict[Any, Scalar]] = []
 
     def axis(self, extent: Size) -> Scalar:
@@ -67,14 +69,25 @@ class Kernel:
             else self.analyzer.simplify(expression)
         )
 
+    def takes_threads(self, work: Size) -> bool:
+        """For the outermost loop. If the work is dynamic, each call decides again."""
+        if not isinstance(work, int):
+            self._prologue.append(small_launch_ahead(work < PARALLEL_WORK))
+        return is_worth_threads(work)
+
     @contextmanager
     def case(self, condition: Scalar) -> Iterator[bool]:
         """One of several bodies, which the sizes choose among. It says whether it can ever run."""
         condition = self.simplify(condition)
         yield (is_possible := not isinstance(condition, tirx.IntImm) or bool(condition.value))
         if is_possible:
-            self._cases.append((condition, self.code.finish(), self.workspaces))
-            self.code, self.workspaces = Code(), []
+            self._end_case(condition)
+
+    def _end_case(self, condition: Any) -> None:
+        body = self.code.finish()
+        is_parallel = isinstance(body, tirx.For) and body.kind == tirx.ForKind.PARALLEL
+        self._cases.append((condition, self._prologue * is_parallel, body, self.workspaces))
+        self._prologue, self.code, self.workspaces = [], Code(), []
 
     def memory(self, node: Node) -> Buffer:
         if node not in self._flat:
@@ -149,10 +162,11 @@ class Kernel:
         whole = Code()
         for flag in (self.parameters[node] for node in self.flags):
             whole.store(flag, [0] * len(flag.ty.shape), literal(0, "uint8"))
-        cases = self._cases or [(True, self.code.finish(), self.workspaces)]
-        for condition, body, workspaces in cases:
+        if not self._cases:
+            self._end_case(True)
+        for condition, prologue, body, workspaces in self._cases:
             with whole.when(condition):
-                whole.emit(imported(body, tensors, workspaces))
+                whole.emit(tirx.stmt_seq(*prologue, imported(body, tensors, workspaces)))
         buffers = list(inputs.values()), [self.parameters[node] for node in outputs]
         function, sizes = prim_func(*buffers, whole.finish(), SCHEDULED)
         return function, list(inputs), sizes

@@ -24,7 +24,6 @@ from ....ir.scalar import (
     share,
 )
 from ..graph.nodes import Map, Node, Reduce, reshaped, same_size, typical
-from ..machine import PARALLEL_WORK
 from .kernel import Kernel, to_storage
 from .nest import (
     Loop,
@@ -43,10 +42,6 @@ _CHUNK = 2048  # The elements of a long row that make one task.
 _ENOUGH_TASKS = 16
 _MOST_UNROLLED_TAPS = 9
 _ACCUMULATORS = 4  # Independent vectors, which hide the latency of an addition.
-
-
-def is_worth_threads(work: Size) -> bool:
-    return not isinstance(work, int) or work >= PARALLEL_WORK
 
 
 def _positions(
@@ -121,7 +116,7 @@ def _write_elementwise(
                 else:
                     kernel.code.store(target.source, list(target.indices), value)
 
-    parallel = parallel and is_worth_threads(product(extents) * cost // 2)
+    parallel = parallel and kernel.takes_threads(product(extents) * cost // 2)
     _spatial_loops(kernel, loops, parallel, body, kernel.machine.lanes())
 
 
@@ -266,7 +261,7 @@ def write_reduction(
 ) -> None:
     """`root` is `node`, or an epilogue of it."""
     code, r = kernel.code, analyse_reduction(kernel, root, node, fixed)
-    parallel = parallel and is_worth_threads(
+    parallel = parallel and kernel.takes_threads(
         product(loop.extent for loop in (*r.spatial, *r.steps))
     )
     if r.is_along_steps:

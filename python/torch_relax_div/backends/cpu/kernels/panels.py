@@ -1,11 +1,11 @@
-"""Reads a panel of a constant weight from end to end, whatever its format."""
+"""Reads panels of a constant weight from end to end, whatever its format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 
 from tvm import DataType, tirx
 
-from ....ir.code import Buffer, buffer, load
+from ....ir.code import Buffer, Code, buffer, load
 from ....ir.scalar import Scalar, index, literal
 from ..graph.nodes import Contraction, Node
 from ..graph.weights import FORMATS, UNROLLED, NarrowWeight
@@ -14,86 +14,119 @@ from .kernel import Kernel, from_storage
 from .nest import Vector, summed_in_blocks
 
 _CACHE_LINE = 64
-_AHEAD = 2048  # Bytes.
+_AHEAD = 768  # Bytes.
 _ACCUMULATORS = 8  # Vectors, which hide the latency of two multiply-adds a cycle.
 _LARGEST_STACK_PANEL = 1 << 16  # Elements.
 
-Visit = Callable[[Scalar, int, Scalar, Scalar], None]
+
+class _Panel:
+    def __init__(self, kernel: Kernel, node: Contraction, number: Scalar):
+        self._kernel, self._columns, self._number = kernel, node.tile.columns, number
+        as_it_is = FORMATS["8 or 16 bits"], node.packed, [], node.depth[0], lambda code, _: code
+        self.weight: NarrowWeight = node.narrow or NarrowWeight(*as_it_is)
+        self.extents = [node.depth[0] // self.weight.group, self.weight.group // UNROLLED]
+
+    def _offset(self, source: Node, line: Scalar) -> Scalar:
+        return (self._number * source.shape[1] + line) * self._columns
+
+    def _read(self, source: Node, line: Scalar, column: Scalar) -> Scalar:
+        stored = load(self._kernel.memory(source), [self._offset(source, line) + column])
+        return from_storage(stored, source.dtype)
+
+    def _first_word(self, group: Scalar, turn: Scalar) -> Scalar:
+        steps = self.weight.format.steps
+        return group * (self.weight.group // steps) + turn * (UNROLLED // steps)
+
+    def fetch(self, group: Scalar, turn: Scalar) -> None:
+        words, size = self.weight.words, DataType(self.weight.words.dtype).itemsize
+        ahead = self._offset(words, self._first_word(group, turn)) + _AHEAD // size
+        count = UNROLLED // self.weight.format.steps * self._columns
+        for offset in range(0, count, _CACHE_LINE // size):
+            self._kernel.code.emit(prefetch(self._kernel.memory(words), ahead + offset, level=1))
+
+    def parameters(self, group: Scalar, column: Scalar) -> list[Scalar]:
+        return [self._read(x, group, column) for x in self.weight.parameters]
+
+    def unscaled(self, group: Scalar, turn: Scalar, n: int, column: Scalar) -> Scalar:
+        """The weight at step `n` of a turn, without its group's scale."""
+        weight, steps = self.weight, self.weight.format.steps
+        word = self._read(weight.words, self._first_word(group, turn) + n // steps, column)
+        return weight.value(weight.format.decode(word, n % steps), self.parameters(group, column))
 
 
-def _weight(node: Contraction) -> NarrowWeight:
-    as_it_is = FORMATS["8 or 16 bits"], node.packed, [], node.depth[0], lambda code, _: code
-    return node.narrow or NarrowWeight(*as_it_is)
+def _columns(code: Code, node: Contraction) -> Iterator[Scalar]:
+    """Each is that of a lane, while the caller writes for it."""
+    for start in range(0, node.tile.columns, node.tile.lanes):
+        with Vector(code, node.tile.lanes).lanes() as lane:
+            yield start + lane
 
 
-def _visit_steps(
-    kernel: Kernel, node: Contraction, panel: Scalar, group: Scalar, turn: Scalar, visit: Visit
-) -> None:
-    """Calls `visit(step, its place among these, column, weight)` for `UNROLLED` steps."""
-    code, tile, weight = kernel.code, node.tile, _weight(node)
-    first = group * weight.group + turn * UNROLLED
-
-    def read(source: Node, line: Scalar, column: Scalar) -> Scalar:
-        start = (panel * source.shape[1] + line) * tile.columns
-        return from_storage(load(kernel.memory(source), [start + column]), source.dtype)
-
-    steps, size = weight.format.steps, DataType(weight.words.dtype).itemsize
-    line = group * (weight.group // steps) + turn * (UNROLLED // steps)
-    ahead = (panel * weight.words.shape[1] + line) * tile.columns + _AHEAD // size
-    for offset in range(0, UNROLLED // steps * tile.columns, _CACHE_LINE // size):
-        code.emit(prefetch(kernel.memory(weight.words), ahead + offset))
-    for n in range(UNROLLED):
-        for start in range(0, tile.columns, tile.lanes):
-            with Vector(code, tile.lanes).lanes() as lane:
-                word = read(weight.words, line + n // steps, start + lane)
-                given = [read(x, group, start + lane) for x in weight.parameters]
-                value = weight.value(weight.format.decode(word, n % steps), given)
-                visit(first + n, n, start + lane, code.bind(value.astype(node.dtype)))
-
-
-def _extents(node: Contraction) -> list[int]:
-    group = _weight(node).group
-    return [node.depth[0] // group, group // UNROLLED]
-
-
-def expand_panel(kernel: Kernel, node: Contraction, panel: Scalar) -> Buffer:
+def expand_panel(kernel: Kernel, node: Contraction, number: Scalar) -> Buffer:
     """In the dtype of the product."""
-    code, columns = kernel.code, node.tile.columns
+    code, columns, panel = kernel.code, node.tile.columns, _Panel(kernel, node, number)
     if (size := node.depth[0] * columns) <= _LARGEST_STACK_PANEL:
         expanded = code.scratch([size], node.dtype)
     else:
         kernel.workspaces.append(expanded := buffer([size], node.dtype, "panel"))
-
-    def store(step: Scalar, _: int, column: Scalar, value: Scalar) -> None:
-        code.store(expanded, [step * columns + column], value)
-
-    with code.grid(_extents(node)) as (group, turn):
-        _visit_steps(kernel, node, panel, group, turn, store)
+    with code.grid(panel.extents) as (group, turn):
+        panel.fetch(group, turn)
+        for n in range(UNROLLED):
+            step = group * panel.weight.group + turn * UNROLLED + n
+            for column in _columns(code, node):
+                value = panel.unscaled(group, turn, n, column).astype(node.dtype)
+                if scale := panel.weight.scale:
+                    value *= scale(panel.parameters(group, column))
+                code.store(expanded, [step * columns + column], value)
     return expanded
 
 
-def stream_panel(
-    kernel: Kernel, node: Contraction, panel: Scalar, left: Callable[[Scalar], Scalar]
+def stream_panels(
+    kernel: Kernel, node: Contraction, numbers: Sequence[Scalar], left: Callable[[Scalar], Scalar]
 ) -> Buffer:
-    """The product of one row and the panel."""
+    """The products of one row and each panel, one after another."""
     code, tile = kernel.code, node.tile
-    copies = max(_ACCUMULATORS // tile.vectors // (2 if node.narrow else 1), 1)
-    totals = code.scratch([copies * tile.columns], node.dtype)
+    panels = [_Panel(kernel, node, number) for number in numbers]
+    weight, width = panels[0].weight, len(panels) * tile.columns
+    copies = max(_ACCUMULATORS * tile.lanes // width // (2 if node.narrow else 1), 1)
 
-    def add(step: Scalar, n: int, column: Scalar, value: Scalar) -> None:
-        place = [n % copies * tile.columns + column]
-        code.store(totals, place, load(totals, place) + left(step) * value)
+    def zeros(storage: Buffer) -> Buffer:
+        for start in range(0, copies * width, tile.columns):
+            for column in _columns(code, node):
+                code.store(storage, [start + column], literal(0, node.dtype))
+        return storage
 
-    terms = -(-UNROLLED // copies)  # That a turn adds to one sum.
-    with summed_in_blocks(code, totals, tile.lanes, [*_extents(node), terms]) as (block, locate):
-        for slot in range(0, copies * tile.columns, tile.lanes):
-            with Vector(code, tile.lanes).lanes() as lane:
-                code.store(totals, [slot + lane], literal(0, node.dtype))
-        with code.grid(block[:-1]) as steps:
-            _visit_steps(kernel, node, panel, *locate([*steps, index(0)])[:2], add)
-    result = code.scratch([tile.columns], node.dtype)
-    for slot in range(0, tile.columns, tile.lanes):
-        with Vector(code, tile.lanes).lanes() as lane:
-            parts = (load(totals, [n * tile.columns + slot + lane]) for n in range(copies))
-            code.store(result, [slot + lane], reduce(tirx.Add, parts))
+    def add(sums: Buffer, place: Scalar, a: Scalar, b: Scalar) -> None:
+        code.store(sums, [place], load(sums, [place]) + a * code.bind(b.astype(node.dtype)))
+
+    def add_turn(sums: Buffer, group: Scalar, turn: Scalar) -> None:
+        for panel in panels:
+            panel.fetch(group, turn)
+        for n in range(UNROLLED):
+            factor = code.bind(left(group * weight.group + turn * UNROLLED + n))
+            for at, panel in enumerate(panels):
+                for column in _columns(code, node):
+                    place = n % copies * width + at * tile.columns + column
+                    add(sums, place, factor, panel.unscaled(group, turn, n, column))
+
+    totals = code.scratch([copies * width], node.dtype)
+    extents = [*panels[0].extents, -(-UNROLLED // copies)]  # The last are a turn's terms of a sum.
+    with summed_in_blocks(code, totals, tile.lanes, extents) as (block, locate):
+        zeros(totals)
+        with code.grid(block[:-2]) as outer:
+            sums = zeros(code.scratch([copies * width], node.dtype)) if weight.scale else totals
+            with code.loop(block[-2]) as inner:
+                add_turn(sums, *locate([*outer, inner, index(0)])[:2])
+            group = locate([*outer, index(0), index(0)])[0]
+            for slot in range(copies * len(panels)) if weight.scale else ():
+                for column in _columns(code, node):
+                    place, given = (
+                        slot * tile.columns + column,
+                        panels[slot % len(panels)].parameters(group, column),
+                    )
+                    add(totals, place, load(sums, [place]), weight.scale(given))
+    result = code.scratch([width], node.dtype)
+    for start in range(0, width, tile.columns):
+        for column in _columns(code, node):
+            parts = (load(totals, [n * width + start + column]) for n in range(copies))
+            code.store(result, [start + column], reduce(tirx.Add, parts))
     return result

@@ -10,11 +10,11 @@ from ....ir.scalar import Scalar, maximum, product
 from ..graph.attention import Attention
 from ..graph.nodes import Contraction, Map, Node, Reduce, Source, same_size
 from ..graph.plan import Plan, is_anchor
-from ..machine import Machine
+from ..machine import Machine, is_worth_threads
 from .attention import write_attention
 from .gemm import write_contraction
 from .kernel import Kernel, storage_dtype
-from .loops import analyse_reduction, is_worth_threads, write_flag, write_map, write_reduction
+from .loops import analyse_reduction, write_flag, write_map, write_reduction
 from .nest import outer_loops
 
 _LARGEST_ROW = 1 << 15  # Elements.
@@ -166,7 +166,7 @@ def write_group(kernel: Kernel, group: Group) -> None:
         return
     extents = [root.shape[axis] for axis in group.row_axes[root][: group.depth]]
     work = sum(product([*node.shape, *getattr(node, "extents", [])]) for node in group.row_axes)
-    with outer_loops(kernel.code, extents, is_worth_threads(work)) as row:
+    with outer_loops(kernel.code, extents, kernel.takes_threads(work)) as row:
         # Plain variables keep the offsets linear.
         named = [kernel.axis(extent) for extent in extents]
         for variable, value in zip(named, row):

@@ -17,10 +17,12 @@ from ..machine import Machine
 from .builder import Value, constant, type_name
 from .expressions import Expressions
 
+_PREFETCH = "prefetch"
 
-def prefetch(source: Buffer, offset: Scalar) -> Statement:
-    """Fetches a line to the second-level cache. The offset may lie outside the buffer."""
-    return tirx.Evaluate(load(source, [offset]))
+
+def prefetch(source: Buffer, offset: Scalar, level: int = 2) -> Statement:
+    """Fetches a line to that level of the cache. The offset may lie outside the buffer."""
+    return tirx.AttrStmt(0, _PREFETCH, level, tirx.Evaluate(load(source, [offset])))
 
 
 def free_registers(machine: Machine) -> Statement:
@@ -51,15 +53,14 @@ class _Statements(Expressions):
             self._condition(node)
         elif isinstance(node, tirx.For):
             self._loop(node)
+        elif isinstance(node, tirx.AttrStmt) and node.attr_key == _PREFETCH:
+            element, options = node.body.value, (0, 4 - static(node.value), 1)
+            address = self.address(element.source, self.offset(element.indices[0]))
+            self.call("llvm.prefetch.p0", [address, *(constant(n, "int32") for n in options)], None)
         elif not isinstance(node, tirx.Evaluate):
             raise NotImplementedError(f"no rule prints the statement {type(node).__name__}")
         elif isinstance(node.value, ir.StringImm):
             self.lines.append(f'call void asm sideeffect "", "{node.value.value}"()')
-        elif isinstance(node.value, ir.TensorLoad):
-            address = self.address(node.value.source, self.offset(node.value.indices[0]))
-            self.call(
-                "llvm.prefetch.p0", [address, *(constant(n, "int32") for n in (0, 2, 1))], None
-            )
         elif not isinstance(node.value, tirx.IntImm):  # That is an empty body.
             raise NotImplementedError(f"no rule prints the statement {node}")
 

@@ -30,7 +30,6 @@ from ...graph.attention import Attention
 from ...graph.nodes import Node, is_unit
 from ...llvm.statements import prefetch
 from ..kernel import Kernel
-from ..loops import is_worth_threads
 from ..nest import Vector, cover, outer_loops
 
 _LINE = 16  # The elements that a prefetch brings, at least.
@@ -57,7 +56,7 @@ class Task(ABC):
         rows = tokens * node.group
         extents = [batch, heads // node.group, ceil_div(rows, size), parts]
         work = batch * heads * tokens * self.length * self.depth // 4
-        with outer_loops(code, extents, is_worth_threads(work)) as task:
+        with outer_loops(code, extents, self.kernel.takes_threads(work)) as task:
             self.batch, self.group, block, self.part = task
             self.first_row = code.bind(index(block * size))
             self.rows = code.bind(index(minimum(rows - self.first_row, size)))
