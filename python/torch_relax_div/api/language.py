@@ -22,10 +22,14 @@ class _Layer(StaticLayer):
         self.keys, self.values, self.cumulative_length = keys, values, start
         self.is_initialized = True
 
-    def update(self, keys: Any, values: Any, *_args: Any, **_kwargs: Any) -> tuple[Any, Any]:
-        places = torch.arange(keys.shape[2], device=keys.device) + self.cumulative_length
-        for held, new in ((self.keys, keys), (self.values, values)):
-            held[:, :, places] = new  # type: ignore[index]
+    def update(
+        self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Any]:
+        places = (
+            torch.arange(key_states.shape[2], device=key_states.device) + self.cumulative_length
+        )
+        for held, new in ((self.keys, key_states), (self.values, value_states)):
+            held[:, :, places] = new
         return self.keys, self.values
 
 

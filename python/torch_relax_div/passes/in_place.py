@@ -87,7 +87,8 @@ class _Kernels:
 class _Uses:
     def __init__(self, module: tvm.IRModule, function: relax.Function):
         bindings = [x for block in function.body.blocks for x in block.bindings]
-        self._module, self.values = module, {x.var: x.value for x in bindings}
+        self._module = module
+        self.values: Any = {x.var: x.value for x in bindings}
         self._order = {x.var: position for position, x in enumerate(bindings)}
         self._readers = defaultdict(list)
         for binding in bindings:
@@ -139,7 +140,7 @@ def _operands(value: Any) -> list[Any]:
 
 def _chosen_writes(module: tvm.IRModule, function: relax.Function) -> dict[Any, bool]:
     """With whether each is to the state."""
-    uses, chosen = _Uses(module, function), {}
+    uses, chosen = _Uses(module, function), dict[Any, bool]()
     inputs, state, carried = function.attrs[WRITTEN]
     positions, results = [*inputs, *state, *carried], uses.values.get(function.body.body)
     # An undo needs every check to come after it, as those of the last block do.
@@ -162,7 +163,7 @@ def _with_writes(builder: relax.BlockBuilder, block: Any, chosen: dict[Any, bool
         return block
     checks = [x.value for x in block.bindings if _is_call(x.value, _CHECKED)]
     count = len(checks[0].attrs["messages"]) if checks else 0
-    failed = checks[0].args[count + (count > 1)] if count else None
+    failed: Any = checks[0].args[count + (count > 1)] if count else None
     module, bindings, done = builder.get(), [], []
 
     def bind(name: str, value: Any) -> Any:

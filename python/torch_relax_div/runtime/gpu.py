@@ -11,6 +11,8 @@ import torch
 import tvm
 import tvm_ffi
 
+from .memory import placed
+
 ALLOCATE, SCRATCH = "torch_relax_div.allocate", "torch_relax_div.scratch"
 NO_GPU = "torch finds no GPU: install an NVIDIA driver and a CUDA build of torch"
 
@@ -89,7 +91,7 @@ def _scratch(slot: int, size: int) -> int:
 def _in_own_storage(x: Any) -> Any:
     """`record_stream` ignores a tensor that came through DLPack."""
     storage = _call.storages.get(x.data_ptr()) if isinstance(x, torch.Tensor) else None
-    return x if storage is None else x.new_empty(0).set_(storage, 0, x.shape)
+    return x if storage is None else placed(x, storage)
 
 
 def run(device: torch.device, main: Callable[[], list[Any]]) -> list[Any]:

@@ -12,6 +12,12 @@ _HUGE_PAGE = 2 << 20
 _ALIGNMENT = 64
 
 
+def placed(like: torch.Tensor, storage: torch.UntypedStorage, offset: int = 0) -> torch.Tensor:
+    """A contiguous tensor of that type, which starts so many bytes into the storage."""
+    strides = torch.empty(like.shape, device="meta").stride()
+    return like.new_empty(0).set_(storage, offset // like.itemsize, like.shape, strides)
+
+
 def fresh_pages(size: int, *, huge: bool = False) -> torch.UntypedStorage:
     """Zeros, which take memory only once they are written to."""
     pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
@@ -30,8 +36,7 @@ def move_to_huge_pages(weights: list[torch.Tensor]) -> None:
         return
     storage, offset = fresh_pages(sum(sizes.values()), huge=True), 0
     for n, size in sizes.items():
-        old = weights[n]
-        weights[n] = old.new_empty(0).set_(storage, offset // old.itemsize, old.shape).copy_(old)
+        weights[n] = placed(weights[n], storage, offset).copy_(weights[n])
         offset += size
 
 

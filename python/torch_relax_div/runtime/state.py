@@ -8,7 +8,7 @@ import torch
 
 from ..dtypes import TAME
 from .library import Library
-from .memory import fresh_pages
+from .memory import fresh_pages, placed
 
 _SMALLEST_MAPPED = 1 << 16  # Bytes.
 
@@ -32,7 +32,7 @@ def zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 def _own(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type != "cpu" or not is_zeros(tensor) or tensor.nbytes < _SMALLEST_MAPPED:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
-    return tensor.new_empty(0).set_(fresh_pages(tensor.nbytes), 0, tensor.shape)
+    return placed(tensor, fresh_pages(tensor.nbytes))
 
 
 def _is_tame(tensor: torch.Tensor) -> bool:

@@ -115,6 +115,7 @@ def test_generation_again_from_a_saved_file(installed, tmp_path):
         "distilbert/distilgpt2",
         "--tokens",
         "8",
+        "--check",
     )
     assert "The tokens are eager's" in run(installed, tmp_path, *command, "--save", "model.trd")
     assert "The tokens are eager's" in run(

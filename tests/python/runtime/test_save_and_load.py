@@ -169,10 +169,11 @@ def test_a_failed_save_keeps_the_old_file(saved, tmp_path, monkeypatch):
 
 @pytest.mark.skipif(processor.architecture() != "x86_64", reason="the files hold x86 code")
 @pytest.mark.parametrize("name", MODELS)
-def test_a_file_of_format_1_opens(name, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_format_opens(version, name, tmp_path):
     model, args, _ = MODELS[name]()
     model(*args)  # It was saved after one call.
-    trd.load(folder_of(1) / f"{name}.trd").save(tmp_path / "again")
+    trd.load(folder_of(version) / f"{name}.trd").save(tmp_path / "again")
     run = trd.load(tmp_path / "again")
     assert_matches(run(*args), model(*args))
     assert_matches(list(run.state.values()), list(model.buffers()))

@@ -67,7 +67,7 @@ def lower_attention(e: Lowering, call: Any, *operands: Tensor) -> Any:
 class _Matcher:
     def __init__(self, module: tvm.IRModule, block: Any):
         self._module = module
-        self._values = {x.var: x.value for x in block.bindings}
+        self._values: Any = {x.var: x.value for x in block.bindings}
         self._uses = Counter(y for x in self._values.values() for y in relax.analysis.used_vars(x))
 
     def _arguments(self, x: Any, name: str) -> list[Any]:
@@ -98,11 +98,11 @@ class _Matcher:
 
     def _softmax(self, weights: Any) -> tuple[Any, bool] | None:
         """Its scores, and whether it gives zeros for a row of -inf."""
-        callee, operands = self._arguments(weights, "call_tir") or (None, None)
-        tag = None if callee is None else tag_of(self._module[callee])
+        call = self._arguments(weights, "call_tir")
+        tag = tag_of(self._module[call[0]]) if call else None
         if isinstance(tag, Aten) and tag.operator == str(torch.ops.aten._safe_softmax.default):
             is_last = tag.arguments["dim"] in (-1, rank_of(weights) - 1)
-            return (operands.fields[0], True) if is_last else None
+            return (call[1].fields[0], True) if is_last else None
         is_hidden, zero, plain = self._arguments(weights, "where") or (None, None, weights)
         if not (scores := self._arguments(plain, "nn.softmax")) or not self._is_over_keys(plain):
             return None

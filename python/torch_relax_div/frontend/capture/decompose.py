@@ -39,7 +39,7 @@ def trace(node: fx.Node, decomposition: Callable[..., Any], mode: FakeTensorMode
     subgraphs = {x: value for x, value in attributes.items() if isinstance(value, fx.GraphModule)}
 
     def call(*values: Any) -> Any:
-        given = dict(zip(inputs, values)) | subgraphs
+        given: Any = dict(zip(inputs, values)) | subgraphs
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
         # FX freezes its lists, and some decompositions write to theirs.
         result = decomposition(*(list(x) if isinstance(x, list) else x for x in args), **kwargs)

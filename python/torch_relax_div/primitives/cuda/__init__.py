@@ -59,7 +59,7 @@ def _generate_exactly(module: tvm.IRModule, target: Target) -> tvm.runtime.Modul
     if not carries_mark(module):
         return _generate(module, target)
     with target:  # Outside it, TVM compiles for the first GPU that it finds.
-        return _generate(ieee.ExactFloat32()(module), target)
+        return _generate(ieee.exact_float32(module), target)
 
 
 tirx.register_tir_pipeline("s_tir", _pipeline)

@@ -173,9 +173,6 @@ def _exact(node: Any, inner: Any) -> Any:
 
 
 @tirx.transform.prim_func_pass(opt_level=0)
-class ExactFloat32:
-    def transform_function(
-        self, function: tirx.PrimFunc, _module: tvm.IRModule, _context: Any
-    ) -> tirx.PrimFunc:
-        forms = (tirx.BufferStore, ir.Call, tirx.Cast, *_BINARY)
-        return function.with_body(tvm_ffi.structural_mutate(function.body, (forms, _exact)))
+def exact_float32(function: tirx.PrimFunc, _module: tvm.IRModule, _context: Any) -> tirx.PrimFunc:
+    forms = (tirx.BufferStore, ir.Call, tirx.Cast, *_BINARY)
+    return function.with_body(tvm_ffi.structural_mutate(function.body, (forms, _exact)))

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
+from typing import Any
 
 from tvm import DataType, tirx
 
 from ....ir.code import Buffer, Code, buffer, load
 from ....ir.scalar import Scalar, index, literal
 from ..graph.nodes import Contraction, Node
-from ..graph.weights import FORMATS, UNROLLED, NarrowWeight
+from ..graph.weights import UNROLLED, Format, NarrowWeight
 from ..llvm.statements import prefetch
 from .kernel import Kernel, from_storage
 from .nest import Vector, summed_in_blocks
@@ -22,8 +23,9 @@ _LARGEST_STACK_PANEL = 1 << 16  # Elements.
 class _Panel:
     def __init__(self, kernel: Kernel, node: Contraction, number: Scalar):
         self._kernel, self._columns, self._number = kernel, node.tile.columns, number
-        as_it_is = FORMATS["8 or 16 bits"], node.packed, [], node.depth[0], lambda code, _: code
-        self.weight: NarrowWeight = node.narrow or NarrowWeight(*as_it_is)
+        self.weight: NarrowWeight = node.narrow or NarrowWeight(
+            Format(bool), node.packed, [], node.depth[0], lambda word, _: word
+        )
         self.extents = [node.depth[0] // self.weight.group, self.weight.group // UNROLLED]
 
     def _offset(self, source: Node, line: Scalar) -> Scalar:
@@ -109,21 +111,22 @@ def stream_panels(
                     add(sums, place, factor, panel.unscaled(group, turn, n, column))
 
     totals = code.scratch([copies * width], node.dtype)
+    scale: Any = weight.scale
     extents = [*panels[0].extents, -(-UNROLLED // copies)]  # The last are a turn's terms of a sum.
     with summed_in_blocks(code, totals, tile.lanes, extents) as (block, locate):
         zeros(totals)
         with code.grid(block[:-2]) as outer:
-            sums = zeros(code.scratch([copies * width], node.dtype)) if weight.scale else totals
+            sums = zeros(code.scratch([copies * width], node.dtype)) if scale else totals
             with code.loop(block[-2]) as inner:
                 add_turn(sums, *locate([*outer, inner, index(0)])[:2])
             group = locate([*outer, index(0), index(0)])[0]
-            for slot in range(copies * len(panels)) if weight.scale else ():
+            for slot in range(copies * len(panels)) if scale else ():
                 for column in _columns(code, node):
                     place, given = (
                         slot * tile.columns + column,
                         panels[slot % len(panels)].parameters(group, column),
                     )
-                    add(totals, place, load(sums, [place]), weight.scale(given))
+                    add(totals, place, load(sums, [place]), scale(given))
     result = code.scratch([width], node.dtype)
     for start in range(0, width, tile.columns):
         for column in _columns(code, node):
