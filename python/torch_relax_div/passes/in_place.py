@@ -51,10 +51,12 @@ class _Kernels:
     ) -> Any:
         code, step = Code(), Code()
         write(step)
-        inner = rewrite(self._block.body, tirx.BufferStore, lambda _: step.finish())
-        axes = self._block.iter_vars
-        with code.when(is_due), code.grid([axis.dom.extent for axis in axes]) as lane:
-            code.emit(substitute(inner, {axis.var: i for axis, i in zip(axes, lane)}))
+        # In the order of the updates' axes, which keeps that of the steps.
+        extents = {x.var: x.dom.extent for x in self._block.iter_vars}
+        extents |= {x.loop_var: x.extent for x in collect(self._block.body, tirx.For)}
+        axes = [axis for axis in self._at if axis in extents]
+        with code.when(is_due), code.grid([extents[axis] for axis in axes]) as position:
+            code.emit(substitute(step.finish(), dict(zip(axes, position))))
         attrs = ir.make_node("ir.DictAttrs", s_tir=True, **OPAQUE, **SCHEDULED)
         parameters = [*self._parameters, *more]
         return s_tir.renew_defs(tirx.PrimFunc(parameters, code.finish(), attrs=attrs))

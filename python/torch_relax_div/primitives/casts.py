@@ -18,8 +18,8 @@ def rounded(
     """A float32 tensor as a 16-bit one."""
 
     def narrow(value: Scalar) -> Scalar:
-        value = scalar.round_to_bfloat16(value) if dtype is torch.bfloat16 else value
-        return value.astype(tvm_name(dtype))
+        is_by_bits = dtype is torch.bfloat16 and e.traits.fuses  # Our CPU kernels round any cast.
+        return (scalar.round_to_bfloat16(value) if is_by_bits else value).astype(tvm_name(dtype))
 
     return e.pointwise("round", narrow, x, attrs=attrs)
 
@@ -29,6 +29,8 @@ def cast(e: Lowering, call: Any, x: Tensor) -> Tensor | None:
     source, dtype = dtype_of(x), dtype_of(call)
     if source is dtype:
         return None
+    if dtype in HALVES and source.itemsize == 1:  # Nothing is rounded.
+        return e.pointwise("cast", lambda v: v.astype("float32").astype(tvm_name(dtype)), x)
     if dtype in HALVES:
         if source is torch.float64 and rounds_once(dtype):
             x = e.pointwise("round_to_odd", scalar.round_to_odd, x)

@@ -15,6 +15,7 @@ from ....ir.scalar import Scalar, index, kind, share
 from ..llvm.expressions import can_print
 from .nodes import Node, Reader
 
+_BYTES = "bool", "int8", "uint8"
 _COMBINERS = (tirx.Add, tirx.Mul, tirx.Max, tirx.Min)
 
 
@@ -68,7 +69,9 @@ class Stage:
         def cast(node: Any, inner: Any) -> Any:
             value = inner.mutate(node.value)
             if kind(node) == "bfloat16":
-                return scalar.round_to_bfloat16(share(value.astype("float32")))
+                is_exact = isinstance(value, tirx.Cast) and kind(value.value) in _BYTES
+                value = value.astype("float32")
+                return value if is_exact else scalar.round_to_bfloat16(share(value))
             return value.astype(kind(node))
 
         def number(node: Any, _: Any) -> Any:
