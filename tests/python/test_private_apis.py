@@ -18,6 +18,7 @@ from torch._decomp import decomposition_table
 from tvm import relax
 
 from torch_relax_div.primitives.checks import branch
+from torch_relax_div.runtime.state import _holders
 
 aten = torch.ops.aten
 
@@ -37,6 +38,15 @@ def test_the_builtins_that_raise():
         builtin("match_prim_value")(True, integers(0), 0, 0, "our words")
     with pytest.raises(RuntimeError, match="our words"):
         builtin("match_shape")(tvm.runtime.ShapeTuple([1]), integers(0), 1, 0, 0, "our words")
+
+
+def test_a_storage_counts_its_views():
+    tensor = torch.zeros(3)
+    assert _holders(tensor) == 2
+    array = tensor.detach().numpy()
+    assert _holders(tensor) > 2
+    del array
+    assert _holders(tensor) == 2
 
 
 def test_the_builtins_that_read():

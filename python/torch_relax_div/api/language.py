@@ -11,6 +11,7 @@ from ..errors import TranslationError
 from ..runtime.generation import TextGenerator
 from .compiler import compile
 
+_CAPACITY = 4096
 _LONGEST_PIECE = 512  # Tokens. A longer prompt is read in pieces, which bounds the memory for it.
 
 
@@ -59,8 +60,13 @@ class _Step(torch.nn.Module):
 
 
 @torch.no_grad()
-def compile_generator(model: Any, *, capacity: int = 4096, target: Any = None) -> TextGenerator:
+def compile_generator(
+    model: Any, *, capacity: int | None = None, target: Any = None
+) -> TextGenerator:
     """`capacity` is the most tokens of one request, its prompt included."""
+    if capacity is None:
+        positions = getattr(model.config.get_text_config(), "max_position_embeddings", _CAPACITY)
+        capacity = min(positions, _CAPACITY)
     if capacity < 4:
         raise ValueError(f"the capacity must be at least 4 tokens, got {capacity}")
     tokens, start = (torch.zeros(x, dtype=torch.int64, device=model.device) for x in ([1, 2], []))

@@ -16,7 +16,7 @@ _SMALLEST_MAPPED = 1 << 16  # Bytes.
 def compact(tensor: torch.Tensor) -> torch.Tensor:
     """A copy on the CPU. One of zeros, such as an empty cache, takes no memory."""
     tensor = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    is_zero = not tensor.view(-1).view(torch.uint8).any() if tensor.numel() else True
+    is_zero = tensor.numel() > 1 and not tensor.view(-1).view(torch.uint8).any()
     return zeros(tensor.shape, tensor.dtype) if is_zero else tensor
 
 

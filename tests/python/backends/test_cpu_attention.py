@@ -12,6 +12,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import torch_relax_div as trd
 from support.harness import Function, assert_matches, build, export, translate
+from torch_relax_div.backends.cpu.machine import Machine
 
 
 def operands(tokens, keys, heads=4, shared=4, width=24, batch=2, dtype=torch.float32):
@@ -75,6 +76,25 @@ def test_static_forms(dtype):
     padding = torch.arange(130) < torch.tensor([130, 77]).view(2, 1, 1, 1)
     args = *operands(67, 130, 6, 2, 13, dtype=dtype), torch.randn(6, 67, 130).to(dtype), padding
     assert_attends(trd.compile(Function(forms), args), forms, *args)
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 64])
+def test_other_vector_widths(vector_bytes, monkeypatch):
+    def layer(x, k, v, mask):
+        return F.linear(
+            grouped(x, k.flip(2)[:, :, torch.arange(150) // 2], v, mask), weight.float()
+        )
+
+    machine = Machine(vector_bytes, 32, 1 << 20, None)
+    monkeypatch.setattr(Machine, "of", lambda _: machine)
+    weight, tokens = torch.randint(-8, 8, (200, 32), dtype=torch.int8), Dim("tokens")
+
+    def inputs(count):
+        return *operands(count, 150, 1, 1, 29, batch=1), masks(count, 150)[1]
+
+    run = trd.compile(export(layer, inputs(5), ({2: tokens}, None, None, {0: tokens})))
+    for count in (1, 70):
+        assert_attends(run, layer, *inputs(count))
 
 
 def test_no_scores_are_stored():

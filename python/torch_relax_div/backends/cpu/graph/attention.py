@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain
 from typing import Any
 
 import torch
@@ -51,13 +52,13 @@ def is_step(tokens: Size, group: int) -> Scalar:
     return index(tokens) <= 1 if group <= _LARGEST_STEP else literal(False, "bool")
 
 
-def _stored(node: Node, heads: int, group: int) -> Node | None:
-    """What holds the keys or values, if that many heads at a time read the same of it."""
-    composer = Composer(lambda x: x.is_view or x.is_cast)
+def _stores(node: Node, heads: int, group: int) -> list[Node]:
+    """What the keys or values are read from, if that many heads at a time read the same."""
+    composer = Composer(lambda x: x.is_view or (x.is_cast and x.dtype == "float32"))
     position, member = list(map(composer.axis, node.shape)), composer.axis(group)
     position[2] = (composer.axis(heads // group) * group + member) // (heads // node.shape[2])
     composer.compose(node, position)
-    return None if composer.leaves_along(member) else next(iter(composer.leaves.values()))[0]
+    return [] if composer.leaves_along(member) else [x for x, _ in composer.leaves.values()]
 
 
 def _spans(graph: Graph, bias: Node) -> list[Node]:
@@ -106,9 +107,11 @@ def attention(graph: Graph, *arguments: Any) -> Node:
     query, key, value, *biases, attrs, shape, _ = arguments
     batch, tokens, heads, width = shape
     for group in (n for n in range(heads, 0, -1) if heads % n == 0):
-        if all(stores := [_stored(x, heads, group) for x in (key, value)]):
+        if all(stores := [_stores(x, heads, group) for x in (key, value)]):
             break
-    flags = {graph.watched.get(x.expression) if isinstance(x, Source) else None for x in stores}
+    flags = {
+        graph.watched.get(x.expression) if isinstance(x, Source) else None for x in chain(*stores)
+    }
     wild = None if None in flags else graph.node(flags.pop())
     bias = biases[0] if biases else None
     spans = graph.once(("spans", bias), lambda: _spans(graph, bias)) if bias else []

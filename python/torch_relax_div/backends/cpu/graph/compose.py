@@ -9,12 +9,15 @@ from tvm import ir, sym, tirx
 from ....ir.scalar import Scalar, Size, index, scope, share
 from .nodes import Map, Node, value_dtype, variables
 
+_MOST_ENTERED = 48  # It reads by recursion.
+
 
 class Composer:
     """A `Reader` that goes through the maps for which `enters` holds. The rest are its leaves."""
 
     def __init__(self, enters: Callable[[Map], bool]):
         self._enters, self._analyzer = enters, sym.Analyzer()
+        self._entered = 0
         self._found: dict[Any, Scalar] = {}
         self.leaves: dict[Scalar, tuple[Node, list[Scalar]]] = {}  # By the variables for them.
 
@@ -30,7 +33,8 @@ class Composer:
         at = [self._analyzer.simplify(index(i)) for i in position]
         key = node, tvm_ffi.StructuralKey(at)
         if key not in self._found:
-            if type(node) is Map and self._enters(node):
+            if type(node) is Map and self._enters(node) and self._entered < _MOST_ENTERED:
+                self._entered += 1
                 self._found[key] = share(node.element(self, at))
             else:
                 self._found[key] = leaf = tirx.Var("leaf", value_dtype(node.dtype))

@@ -13,7 +13,7 @@ from tvm import ir, tirx
 
 from .....dtypes import TAME
 from .....ir.code import Buffer, Cell, load
-from .....ir.function import collect
+from .....ir.function import collect, defined_variables
 from .....ir.scalar import (
     Scalar,
     Size,
@@ -27,7 +27,7 @@ from .....ir.scalar import (
     to_bits,
 )
 from ...graph.attention import Attention
-from ...graph.nodes import Node, is_unit
+from ...graph.nodes import Node, is_unit, variables
 from ...llvm.statements import prefetch
 from ..kernel import Kernel
 from ..nest import Vector, cover, outer_loops
@@ -190,8 +190,9 @@ class Task(ABC):
 
     def _fetch(self, node: Node, key: Scalar) -> None:
         for column in range(0, node.shape[3], _LINE):
-            loads = collect(self._cached(node, key, index(column)), ir.TensorLoad)
-            if len(loads) == 1 and not collect(loads[0].indices, ir.TensorLoad):
+            element = self._cached(node, key, index(column))
+            loads, own = collect(element, ir.TensorLoad), defined_variables(element)
+            if len(loads) == 1 and not own & variables(loads[0].indices):
                 self.code.emit(prefetch(loads[0].source, loads[0].indices[0]))
 
     def _finish(self) -> None:
