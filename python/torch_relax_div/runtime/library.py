@@ -79,11 +79,8 @@ class Library:
     def __init__(self, native: Native):
         if (obstacle := native.obstacle()) is not None:
             raise RuntimeError(obstacle)
-        self._native, self.device, self._is_gpu = (
-            native,
-            native.device,
-            native.device.type == "cuda",
-        )
+        self._native, self.device = native, native.device
+        self._is_gpu = self.device.type == "cuda"
         # TVM's pool keeps a block for every size that it has seen.
         self._allocator = "naive" if native.has_dynamic_sizes or self._is_gpu else "pooled"
         if self._allocator == "pooled":  # The pool is the process's, and would keep our blocks.

@@ -67,6 +67,13 @@ def test_weights_that_a_program_unpacks_itself(depth, top, scales, bits):
     assert_narrow_and_right(Unsigned(depth, top, scales), torch.float32, depth, bits, depth * 16)
 
 
+def test_a_scale_that_is_not_finite_meets_each_code():
+    model = Unsigned(64, 16, 2)
+    model.codes[:32, 3], model.codes[5, 3], model.scales[0, 3] = 9, 8, torch.inf
+    x = torch.ones(1, 64)
+    assert_matches(trd.compile(model, (x,))(x), lambda: model(x))
+
+
 def test_scales_that_take_turns_are_not_taken_for_groups():
     class Interleaved(Unsigned):
         def forward(self, x):

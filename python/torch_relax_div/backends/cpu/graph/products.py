@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tvm import tirx
@@ -164,16 +165,10 @@ def matmul(
 
     tile = choose_tile(graph, b, dtype, product(rows), columns)
     narrow = graph.once((b, tile.columns, "narrow"), lambda: narrow_weight(graph, b, tile.columns))
-    packed = (
-        narrow.words
-        if narrow
-        else graph.once(
-            (b, tile.columns),
-            lambda: pack(
-                graph, b, b.shape[:-2], [depth], columns, tile, lambda o, k, n: [*o, *k, n]
-            ),
-        )
+    plain = partial(
+        pack, graph, b, b.shape[:-2], [depth], columns, tile, lambda o, k, n: [*o, *k, n]
     )
+    packed = narrow.words if narrow else graph.once((b, tile.columns), plain)
     return graph.add(
         Contraction(
             "matmul", shape, dtype, batch, rows, columns, [depth], tile, a, packed,

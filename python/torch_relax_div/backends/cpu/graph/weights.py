@@ -88,8 +88,8 @@ def _is_grouped(right: Node, group: int, parameters: list[Node]) -> bool:
     return not any(composer.leaves[x][0] in parameters for x in composer.leaves_along(member))
 
 
-def _factors(value: Scalar, code: Scalar) -> tuple[Scalar, Scalar | None]:
-    """A float32 product, as the factor that has the code and the one that does not."""
+def _factors(value: Scalar, scales: set[Scalar]) -> tuple[Scalar, Scalar | None]:
+    """A float32 product, as the rest and one of those scales."""
     lets = {x.var: x.value for x in collect(value, tirx.Let)}
 
     def resolved(x: Scalar) -> Scalar:
@@ -103,7 +103,7 @@ def _factors(value: Scalar, code: Scalar) -> tuple[Scalar, Scalar | None]:
     top = resolved(value)
     if isinstance(top, tirx.Mul) and kind(top) == "float32" and len(lets) <= _MOST_FACTORED_STEPS:
         for own, other in permutations(map(inlined, (top.a, top.b))):
-            if code not in variables(other):
+            if (other.value if isinstance(other, tirx.Cast) else other) in scales:
                 return own, other
     return value, None
 
@@ -153,7 +153,8 @@ def narrow_weight(graph: Graph, right: Node, width: int) -> NarrowWeight | None:
     def scale(given: list[Scalar]) -> Scalar:
         return substitute(factor, numbers | dict(zip(parameters, given)))
 
-    value, factor = _factors(value, code)
+    finite = {x for x in leaves.keys() - large if _tensor(leaves[x][0]).isfinite().all()}
+    value, factor = _factors(value, finite)
     form, panels = fitting[0], -(-columns // width)
     shape, dtype = [panels, depth // form.steps, width], form.word or leaves[code][0].dtype
     return NarrowWeight(

@@ -177,12 +177,8 @@ def _finish_row(
             target, result = substitute([terms.target, terms.result], values)
             code.store(target.source, list(target.indices), result)
 
-    valid = (
-        tile.columns
-        if _is_even(node)
-        else static(minimum(tile.columns, width - panel * tile.columns))
-    )
-    cover(code, valid, tile.lanes, finish, how)
+    valid = static(minimum(tile.columns, width - panel * tile.columns))
+    cover(code, tile.columns if _is_even(node) else valid, tile.lanes, finish, how)
 
 
 def _is_even(node: Contraction) -> bool:
@@ -200,9 +196,8 @@ def _write_tiles(kernel: Kernel, node: Contraction, terms: _Terms) -> None:
     # A narrow panel is expanded once for a block of tiles, so those make one task.
     shared, own = (1, block) if node.narrow else (block, 1)
 
-    with outer_loops(
-        code, [*node.batch, blocks, panels, shared], kernel.takes_threads(work)
-    ) as task:
+    extents = [*node.batch, blocks, panels, shared]
+    with outer_loops(code, extents, kernel.takes_threads(work)) as task:
         *batch, block_index, panel, task_turn = task
         expanded = expand_panel(kernel, node, panel) if node.narrow else None
         with code.loop(own) as own_turn:
@@ -235,10 +230,8 @@ def _write_row(kernel: Kernel, node: Contraction, terms: _Terms) -> None:
 
     # A core reads several distant places of memory faster than one.
     streams = max(min(panels // _FEWEST_TURNS, _MOST_STREAMED // node.tile.vectors), 1)
-    turns, is_shared = (
-        ceil_div(panels, streams),
-        kernel.takes_threads(node.columns * product(node.depth) // 2),
-    )
+    turns = ceil_div(panels, streams)
+    is_shared = kernel.takes_threads(node.columns * product(node.depth) // 2)
     shares = _SHARES if is_shared else 1
     with outer_loops(code, [shares], is_shared) as (share,):
         first = code.bind(index(share * turns // shares))
