@@ -7,9 +7,12 @@ It needs `llama-bench` and `llama-quantize` on the path. Files are kept in the g
 import argparse
 import copy
 import json
+import multiprocessing
+import re
 import statistics
 import subprocess
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import gguf
@@ -104,8 +107,8 @@ def our_rates(step):
     return rates + [TOKENS / sum(seconds(1, depth + n) for n in range(TOKENS)) for depth in DEPTHS]
 
 
-def their_rates(stem):
-    """With its default float16 cache, and the better of its two forms of attention."""
+def their_rates(stem, flash):
+    """With its default float16 cache, and the best of those forms of attention."""
     command = ["llama-bench", "-m", f"{stem}.gguf", "-t", torch.get_num_threads(), "-o", "json"]
 
     def best(*options):
@@ -116,7 +119,7 @@ def their_rates(stem):
         return [max(row["avg_ts"] for row in rows if row["n_depth"] == n) for n in depths]
 
     decoding = "-p", 0, "-n", TOKENS, "-d", ",".join(map(str, DEPTHS))
-    return best("-fa", "0,1", "-p", PROMPT, "-n", 0) + best("-fa", "0,1", *decoding)
+    return best("-fa", flash, "-p", PROMPT, "-n", 0) + best("-fa", flash, *decoding)
 
 
 def bandwidth():
@@ -129,12 +132,30 @@ def bandwidth():
     return data.nbytes / min(times)
 
 
-def compare(name, stem, turns):
+def _fill_cache(path):
+    """The peak memory over the bare process, as a share of the weights and the cache."""
+
+    def peak():
+        return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+    load, bare = trd.load, peak()
+    step = load(path)
+    for start in range(0, CAPACITY, PROMPT):
+        step(torch.randint(0, 999, (1, PROMPT)), torch.tensor(start))
+    return (peak() - bare) / sum(x.nbytes for x in (*step._native.weights, *step.state.values()))
+
+
+def memory(stem):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_fill_cache, f"{stem}.trd").result()
+
+
+def compare(name, stem, turns, flash):
     """Tokens a second, ours over theirs."""
     step, config = trd.load(f"{stem}.trd"), load_config(name)
     for start in range(0, max(DEPTHS), PROMPT):
         step(torch.randint(0, 999, (1, PROMPT)), torch.tensor(start))
-    rates = [(our_rates(step), their_rates(stem)) for _ in range(turns)]
+    rates = [(our_rates(step), their_rates(stem, flash)) for _ in range(turns)]
     ours, theirs = ([statistics.median(x) for x in zip(*side)] for side in zip(*rates))
     names = "prompt", *(f"depth {depth}" for depth in DEPTHS)
     figures = [f"{x} {a:.1f} / {b:.1f} = {a / b:.2f}" for x, a, b in zip(names, ours, theirs)]
@@ -150,8 +171,9 @@ def main():
         "--models", nargs="+", default=["HuggingFaceTB/SmolLM2-135M-Instruct", "random"]
     )
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
-    parser.add_argument("--their-cache", help="a type for llama.cpp's cache; by default, ours")
+    parser.add_argument("--flash", default="0,1", help="llama.cpp's flash attention: 0, 1 or both")
     parser.add_argument("--turns", type=int, default=3, help="0 only writes the files")
+    parser.add_argument("--memory", action="store_true", help="also fill the cache, and weigh it")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     cases = [
@@ -162,8 +184,12 @@ def main():
     for name, precision, stem in cases:
         if not Path(f"{stem}.trd").exists():
             prepare(name, precision, stem)
+    for _, _, stem in cases if arguments.memory else ():
+        print(
+            f"{stem.name}: peak memory is {memory(stem):.2f} of the weights and cache", flush=True
+        )
     for name, _, stem in cases if arguments.turns else ():
-        print(f"{stem.name}: {compare(name, stem, arguments.turns)}", flush=True)
+        print(f"{stem.name}: {compare(name, stem, arguments.turns, arguments.flash)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from ..kernel import Kernel
 from .step import Step
 from .tiles import Tiles
 
-_MOST_TILES = 4  # In a task. They share the work of reading a block.
+# In a task. They share the work of reading a block, but there must be enough tasks.
+_MOST_TILES, _FEWEST_TILES, _TASKS = 16, 4, 32
 
 
 def write_attention(kernel: Kernel, node: Attention) -> None:
@@ -21,4 +22,6 @@ def write_attention(kernel: Kernel, node: Attention) -> None:
         if is_possible:
             rows = typical(tokens * node.group)
             height = lanes * min(ceil_div(rows, lanes), 2)
-            Tiles(kernel, node, height, min(ceil_div(rows, height), _MOST_TILES)).write()
+            tiles = ceil_div(rows, height)
+            taken = min(max(tiles // _TASKS, _FEWEST_TILES), _MOST_TILES, tiles)
+            Tiles(kernel, node, height, taken).write()

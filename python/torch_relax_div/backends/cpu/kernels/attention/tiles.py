@@ -13,7 +13,7 @@ from .task import NO_SCORE, ZERO, Task
 
 
 class Tiles(Task):
-    block_size = 48  # With their values, they stay in the first-level cache.
+    block_size = 96
 
     def _staged(self, node: Node, start: Scalar, count: Scalar) -> Buffer:
         code, columns = self.code, node.shape[3]
@@ -89,9 +89,10 @@ class Tiles(Task):
 
     def _mask(self, scores: Buffer, tile: Scalar, start: Scalar, count: Scalar) -> None:
         code, node = self.code, self.node
+        is_due = True if node.bias else start + count - 1 > load(self.tokens, [tile * self.height])
         for reads_bias in range(2 if node.bias else node.is_causal):
             with (
-                code.when(self.reads_bias.value.equal(reads_bias)),
+                code.when(self.reads_bias.value.equal(reads_bias) & is_due),
                 code.loop(count) as key,
                 self._rows_of_a_tile() as lane,
             ):
