@@ -14,6 +14,7 @@ import tvm_ffi
 from .memory import placed
 
 ALLOCATE, SCRATCH = "torch_relax_div.allocate", "torch_relax_div.scratch"
+LET_GO = "torch_relax_div_let_go"  # A virtual machine holds its last result, until this is called.
 NO_GPU = "torch finds no GPU: install an NVIDIA driver and a CUDA build of torch"
 
 

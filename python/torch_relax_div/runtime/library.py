@@ -133,6 +133,8 @@ class Library:
             functions = self._new_functions()
         try:
             results = functions(function)(*map(_passable, arguments), weights)
+            if self._native.kernels:
+                functions(gpu.LET_GO)()
         except RuntimeError as error:
             raise failed_check(error) or error from None
         finally:

@@ -3,6 +3,7 @@
 import gc
 import json
 import pickle
+import weakref
 import zipfile
 from contextlib import nullcontext
 from functools import partial
@@ -207,7 +208,7 @@ def test_a_compiled_module_gives_eagers_values():
         results = run(*(x.to("cuda") for x in args))
         assert_matches([x.to("cpu") for x in results], lambda: model(*args))
     with pytest.raises(IndexError):
-        run(args[0].to("cuda"), (args[1] + 1).to("cuda"))
+        run(args[0].to("cuda"), args[1].index_fill(0, torch.tensor(7), 300).to("cuda"))
 
 
 def memory_hungry():
@@ -227,7 +228,9 @@ def test_memory_is_torchs():
     for n in range(500_000, 800_000, 1000):
         result = run(n)
     assert result.untyped_storage().resizable()  # Which one that came through DLPack is not.
+    storage = weakref.ref(result.untyped_storage())
     del result
+    assert storage() is None
     assert (
         bytes_held() - before <= (torch.cuda.memory_reserved() if torch.version.cuda else 0) < 2e8
     )

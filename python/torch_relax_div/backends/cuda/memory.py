@@ -6,8 +6,9 @@ import tvm
 from tvm import ir, relax
 
 from ...ir.function import rewrite
+from ...ir.scalar import index
 from ...primitives.cuda.host import BORROWS_MEMORY
-from ...runtime.gpu import ALLOCATE, SCRATCH
+from ...runtime.gpu import ALLOCATE, LET_GO, SCRATCH
 
 _STORAGE, _TENSOR = (ir.Op.get(f"relax.vm.alloc_{x}") for x in ("storage", "tensor"))
 
@@ -29,4 +30,6 @@ def with_borrowed_memory(module: tvm.IRModule) -> tvm.IRModule:
     for name, function in module.functions_items():
         if isinstance(function, relax.Function):
             module[name] = rewrite(function, ir.Call, _borrowing)
+    nothing = relax.Function([], relax.SeqExpr([], index(0)), ir.PrimType("int64"))
+    module[LET_GO] = nothing.with_attr("global_symbol", LET_GO)
     return module

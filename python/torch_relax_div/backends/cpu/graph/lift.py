@@ -11,7 +11,7 @@ from tvm import ir, relax, sym
 
 from ....ir.function import substitute
 from ....ir.scalar import Size, ceil_div, index, product, replaced, static
-from ....ir.tags import InPlace, Private, tag_of
+from ....ir.tags import ForHost, InPlace, Private, tag_of
 from ....ir.values import shape_of
 from ....primitives.lowering import Lowering
 from ....primitives.own_operators import NAMESPACE
@@ -99,6 +99,8 @@ class Lifter(Graph):
 
     def _kernel(self, callee: Any, arguments: list[Any], result: Any) -> Node | None:
         function = self._module[callee]
+        if isinstance(tag_of(function), ForHost):  # All memory is the host's.
+            return self.node(arguments[0])
         if callee not in self._parsed:
             self._parsed[callee] = (
                 None if isinstance(tag_of(function), Private) else stages(function)
