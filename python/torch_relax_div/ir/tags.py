@@ -84,6 +84,13 @@ class AwaitsCorrection(Tag):
     """Rounds a float64 variance or deviation. `unbiased` scales the operand, likewise."""
 
 
+@dataclass(frozen=True)
+class Dequantize(Tag):
+    """`(codes - zero) * scale`, of operands in the order codes, scale, zero."""
+
+    axis: int  # The one along which a scale or a zero point varies.
+
+
 def tag_of(kernel: tirx.PrimFunc) -> Tag | None:
     if _KEY not in kernel.attrs:
         return None

@@ -1,4 +1,4 @@
-"""`astype`, by the same steps as torch."""
+"""`astype` and `dequantize`, by the same steps as torch."""
 
 from typing import Any
 
@@ -8,7 +8,8 @@ from tvm import tirx
 from ..dtypes import HALVES, rounds_once, tvm_name
 from ..ir import scalar
 from ..ir.scalar import Scalar
-from ..ir.values import Tensor, dtype_of
+from ..ir.tags import Dequantize
+from ..ir.values import Tensor, dtype_of, shape_of
 from .lowering import Lowering, lowers
 
 
@@ -46,3 +47,20 @@ def cast(e: Lowering, call: Any, x: Tensor) -> Tensor | None:
     if source.is_floating_point or torch.promote_types(source, dtype) is dtype:
         return None
     return e.wrapped(e.stock(call))
+
+
+@lowers("dequantize")
+def dequantize(e: Lowering, call: Any, *operands: Tensor) -> Tensor | None:
+    if list(map(dtype_of, (call, *operands[1:]))) != [torch.float32, torch.float32, torch.int32]:
+        return None
+    shape, axis = shape_of(call), call.attrs.axis % call.ty.ndim
+    # As in `multiply`, a hidden zero keeps the product from being fused with an addition.
+    hidden = [e.scalar(0, torch.int32)] if e.traits.fuses else []
+
+    def element(at: list[Scalar], codes: Any, *parameters: Any) -> Scalar:
+        scale, zero, *bits = (x(*[at[axis]] * x.ndim) for x in parameters)
+        value = (codes(*at).astype("int32") - zero).astype("float32") * scale
+        return scalar.xor_bits(value, *bits) if bits else value
+
+    attrs = Dequantize(axis).attrs()
+    return e.generate("dequantize", shape, element, *operands, *hidden, attrs=attrs)

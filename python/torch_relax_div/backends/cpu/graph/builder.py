@@ -21,6 +21,7 @@ class Graph:
         self.nodes: list[Node] = []  # Operands come before their readers.
         self.values: dict[Any, Node] = {}
         self.watched: dict[Any, Any] = {}  # Tensors, with the flag that is 0 if they are tame.
+        self.dequantized: dict[Node, tuple[Node, Node, Node, int]] = {}  # As the tag has them.
         self._made: dict[Any, Any] = {}
 
     def add(self, node: Node) -> Any:

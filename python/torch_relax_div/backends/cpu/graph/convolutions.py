@@ -7,6 +7,7 @@ from ....ir.scalar import Scalar, Size, literal, product
 from ....ir.windows import is_inside, tap
 from . import winograd
 from .builder import Graph
+from .dots import DotProduct
 from .nodes import Access, Contraction, Map, Node, Reader, Reduce, is_unit, value_dtype
 from .products import ACCUMULATORS, choose_tile, pack, sum_of_products
 
@@ -25,15 +26,19 @@ def _channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
+def _padded_sizes(image: Node, padding: list[int]) -> list[Size]:
+    sizes = image.shape[2:]
+    return [n + before + after for n, before, after in zip(sizes, padding, padding[len(sizes) :])]
+
+
 def _staged(graph: Graph, image: Node, padding: list[int]) -> Node:
     """The image, padded, with the channels of a pixel next to each other."""
     rank = len(image.shape)
     is_ready = image.long_axes[-1:] == [1] or is_unit(image.shape[1])
     if is_ready and not any(padding):
         return image
-    before, after = padding[: rank - 2], padding[rank - 2 :]
-    shape = [*image.shape[:2], *(n + b + a for n, b, a in zip(image.shape[2:], before, after))]
-    staged = Map("pad", shape, image.dtype, _padded(image, before))
+    shape = [*image.shape[:2], *_padded_sizes(image, padding)]
+    staged = Map("pad", shape, image.dtype, _padded(image, padding[: rank - 2]))
     staged.order, staged.is_view = _channels_last(rank), False
     return graph.add(staged)
 
@@ -63,6 +68,8 @@ def convolution(
     if groups > 1 and is_unit(inputs) and is_unit(outputs):
         image = _staged(graph, image, [0] * len(padding))
         return graph.add(_direct(graph, image, weight, padding, source, shape, dtype))
+    if groups == 1 and (dots := DotProduct.of(graph, image, weight, 0, dtype, any(padding))):
+        return _by_dots(graph, dots, image, weight, padding, source, shape)
     if groups == 1 and {*strides, *dilation} == {1} and winograd.suits(weight, shape):
         image = _staged(graph, image, [0] * len(padding))
         direct = _direct(graph, image, weight, padding, source, shape, dtype)
@@ -87,6 +94,27 @@ def convolution(
     )  # fmt: skip
     node.order = _channels_last(len(shape))
     return graph.add(node)
+
+
+def _by_dots(
+    graph: Graph, dots: DotProduct, image: Node, weight: Node, padding: list[int], source: Any,
+    shape: list[Size],
+) -> Node:  # fmt: skip
+    (outputs, inputs, *window), order = weight.shape, _channels_last(len(shape))
+    rows, channels = [shape[0], *shape[2:]], dots.whole(inputs)
+    tile = choose_tile(graph, weight, dots.dot.total, product(rows), outputs, dots.dot)
+    narrow = dots.weight(
+        weight, [*window, inputs], outputs, tile.columns, lambda k, n: [n, k[-1], *k[:-1]]
+    )
+    padded = [shape[0], channels, *_padded_sizes(image, padding)]
+    staged = dots.staged(image, padded, [0, 0, *padding[: len(window)]], order)
+    node = Contraction(
+        "conv", shape, dots.dot.total, [], rows, outputs, [*window, channels], tile, staged,
+        narrow.words, lambda _, row, step: [row[0], step[-1], *source(row[1:], step)],
+        lambda _: [], lambda _, row, column: [row[0], column, *row[1:]], True, narrow, dots.dot,
+    )  # fmt: skip
+    node.order = order
+    return dots.finished(graph.add(node), 1)
 
 
 def _direct(

@@ -11,7 +11,7 @@ from tvm import ir, relax, sym
 
 from ....ir.function import substitute
 from ....ir.scalar import Size, ceil_div, index, product, replaced, static
-from ....ir.tags import ForHost, InPlace, Private, tag_of
+from ....ir.tags import Dequantize, ForHost, InPlace, Private, tag_of
 from ....ir.values import shape_of
 from ....primitives.lowering import Lowering
 from ....primitives.own_operators import NAMESPACE
@@ -121,7 +121,11 @@ class Lifter(Graph):
             if argument is not result:
                 operands[parameter] = self.node(argument)
         key = callee, *operands.values(), tvm_ffi.StructuralKey(list(sizes.values()))
-        return self.once(key, partial(self._stages, callee, operands, sizes, shape_of(result)))
+        read = list(operands.values())
+        node = self.once(key, partial(self._stages, callee, operands, sizes, shape_of(result)))
+        if isinstance(tag := tag_of(function), Dequantize):
+            self.dequantized[node] = read[0], read[1], read[2], tag.axis
+        return node
 
     def _stages(
         self, callee: Any, operands: dict[Any, Node], sizes: dict[Any, Any], shape: list[Size]

@@ -247,12 +247,18 @@ class Contraction(Node):
     position: Callable[[list[Scalar], list[Scalar], Scalar], list[Scalar]]
     slides: bool = False  # Neighbouring rows read overlapping windows.
     narrow: Any = None  # A `NarrowWeight`, if `packed` is its words.
+    dot: Any = None  # The `Dot` that multiplies those words as they are.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         operands = self.left, self.packed, *(self.narrow.parameters if self.narrow else ())
         self.accesses = [Access(x, needs_memory=True) for x in operands]
         self.is_constant = self.left.is_constant and self.packed.is_constant
+
+    @property
+    def expands(self) -> bool:
+        """Whether each panel is widened before tiles use it."""
+        return bool(self.narrow and not self.dot)
 
 
 def reshaped(

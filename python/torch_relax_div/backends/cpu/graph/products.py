@@ -16,7 +16,9 @@ from ....ir.scalar import (
     product,
     unravel,
 )
+from ..microkernels import Dot
 from .builder import Graph
+from .dots import DotProduct
 from .nodes import (
     Access,
     Contraction,
@@ -37,7 +39,9 @@ _MOST_TILE_ROWS = 8  # Each row takes a general register for its address.
 _MANY_ROWS = 192
 
 
-def choose_tile(graph: Graph, right: Node, dtype: str, rows: Size, columns: Size) -> Tile:
+def choose_tile(
+    graph: Graph, right: Node, dtype: str, rows: Size, columns: Size, dot: Dot | None = None
+) -> Tile:
     """The tile that takes the fewest cycles, counting the work that ragged edges waste.
 
     A weight keeps the width that it is first given, so that it is packed only once.
@@ -64,7 +68,7 @@ def choose_tile(graph: Graph, right: Node, dtype: str, rows: Size, columns: Size
         Tile(r, v, lanes)
         for v in ([graph.widths[key]] if key in graph.widths else range(1, 5))
         for r in range(1, _MOST_TILE_ROWS + 1)
-        if r * v + v + 1 <= machine.vector_registers
+        if r * v + v + 1 + bool(dot and not dot.accumulates) <= machine.vector_registers
     ]
     tile = min(fitting, key=cycles)
     if key is not None:
@@ -163,16 +167,26 @@ def matmul(
 
         return graph.add(sum_of_products("matvec", shape, dtype, [depth], factors))
 
-    tile = choose_tile(graph, b, dtype, product(rows), columns)
-    narrow = graph.once((b, tile.columns, "narrow"), lambda: narrow_weight(graph, b, tile.columns))
+    dots = DotProduct.of(graph, a, b, 1, dtype) if len(b.shape) == 2 else None
+    dot = dots and dots.dot
+    tile = choose_tile(graph, b, dtype, product(rows), columns, dot)
+    if dots:
+        narrow = dots.weight(b, b.shape[:1], columns, tile.columns, lambda k, n: [*k, n])
+        depth, dtype, rank = dots.whole(b.shape[0]), dots.dot.total, len(a.shape)
+        a = dots.staged(a, [*a.shape[:-1], depth], [0] * rank, list(range(rank)))
+    else:
+        narrow = graph.once(
+            (b, tile.columns, "narrow"), lambda: narrow_weight(graph, b, tile.columns)
+        )
     plain = partial(
         pack, graph, b, b.shape[:-2], [depth], columns, tile, lambda o, k, n: [*o, *k, n]
     )
     packed = narrow.words if narrow else graph.once((b, tile.columns), plain)
-    return graph.add(
+    node = graph.add(
         Contraction(
             "matmul", shape, dtype, batch, rows, columns, [depth], tile, a, packed,
             left_position, right_batch, lambda outer, row, column: [*outer, *row, column],
-            narrow=narrow,
+            narrow=narrow, dot=dot,
         )
     )  # fmt: skip
+    return dots.finished(node, len(shape) - 1) if dots else node

@@ -34,7 +34,7 @@ class Format:
     decode: Callable[[Scalar, int], Scalar] = lambda word, _: word
 
 
-def _lies_in(low: int, high: int, codes: torch.Tensor) -> bool:
+def lies_in(low: int, high: int, codes: torch.Tensor) -> bool:
     return not codes.is_floating_point() and low <= codes.min().item() <= codes.max().item() <= high
 
 
@@ -45,9 +45,9 @@ def _nibbles(codes: list[Scalar]) -> Scalar:
 # The first that fits is taken.
 FORMATS = {
     "int4": Format(
-        partial(_lies_in, -8, 7), "int32", 8, _nibbles, lambda w, n: w << 28 - 4 * n >> 28
+        partial(lies_in, -8, 7), "int32", 8, _nibbles, lambda w, n: w << 28 - 4 * n >> 28
     ),
-    "uint4": Format(partial(_lies_in, 0, 15), "int32", 8, _nibbles, lambda w, n: w >> 4 * n & 15),
+    "uint4": Format(partial(lies_in, 0, 15), "int32", 8, _nibbles, lambda w, n: w >> 4 * n & 15),
     "8 or 16 bits": Format(lambda codes: codes.itemsize <= 2),
 }
 
@@ -67,7 +67,7 @@ def _tensor(node: Node) -> torch.Tensor:
     return torch.from_dlpack(node.expression.value)
 
 
-def _panels(
+def panels(
     graph: Graph, shape: list[int], dtype: str, columns: int, value: Callable[..., Scalar]
 ) -> Node:
     def element(reader: Reader, at: list[Scalar]) -> Scalar:
@@ -155,14 +155,14 @@ def narrow_weight(graph: Graph, right: Node, width: int) -> NarrowWeight | None:
 
     finite = {x for x in leaves.keys() - large if _tensor(leaves[x][0]).isfinite().all()}
     value, factor = _factors(value, finite)
-    form, panels = fitting[0], -(-columns // width)
-    shape, dtype = [panels, depth // form.steps, width], form.word or leaves[code][0].dtype
+    form, count = fitting[0], -(-columns // width)
+    shape, dtype = [count, depth // form.steps, width], form.word or leaves[code][0].dtype
     return NarrowWeight(
         form,
-        _panels(graph, shape, dtype, columns, word),
+        panels(graph, shape, dtype, columns, word),
         [
-            _panels(
-                graph, [panels, depth // group, width], leaves[x][0].dtype, columns,
+            panels(
+                graph, [count, depth // group, width], leaves[x][0].dtype, columns,
                 lambda reader, g, n, x=x: read(x, reader, g * group, n),
             )
             for x in parameters

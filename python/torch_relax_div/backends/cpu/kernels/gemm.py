@@ -23,6 +23,7 @@ from ....ir.scalar import (
 from ..graph.nodes import Contraction, Node, is_unit
 from ..graph.weights import UNROLLED
 from ..llvm.statements import free_registers, prefetch
+from ..microkernels import Dot, packed_word
 from .kernel import Kernel, from_storage
 from .nest import Loop, Vector, cover, merge_loops, outer_loops, split_loops, summed_in_blocks
 from .panels import expand_panel, stream_panels
@@ -36,7 +37,7 @@ _LONGEST_SHORT_PRODUCT = 256
 
 def _has_small_panels(kernel: Kernel, node: Contraction) -> bool:
     size = product(node.packed.shape[-3:]) * DataType(node.packed.dtype).itemsize
-    return not node.narrow and isinstance(size, int) and size <= kernel.machine.cache_bytes // 8
+    return not node.expands and isinstance(size, int) and size <= kernel.machine.cache_bytes // 8
 
 
 def _tiles_in_a_block(kernel: Kernel, node: Contraction, tiles: Size) -> Size:
@@ -83,16 +84,23 @@ class _Terms:
         return {variable: i for variable, i in pairs if isinstance(variable, ir.Var)}
 
 
-def _terms(kernel: Kernel, root: Node, node: Contraction) -> _Terms:
+def _terms(kernel: Kernel, root: Node, node: Contraction, dot: Dot | None) -> _Terms:
+    """With a `dot`, the steps and the left operand are its words."""
     batch, row = ([kernel.axis(n) for n in sizes] for sizes in (node.batch, node.rows))
     column, total = kernel.axis(node.columns), tirx.Var("total", node.dtype)
 
-    def build(step: list[Scalar]) -> list[Scalar]:
-        left = kernel.value(lambda: kernel.read(node.left, node.left_position(batch, row, step)))
-        flat = kernel.simplify(ravel(step, node.depth))
-        return [left.astype(node.dtype), load(kernel.memory(node.packed), [flat])]
+    depth = [*node.depth[:-1], node.depth[-1] // dot.steps] if dot else node.depth
 
-    groups, built = split_loops(kernel, node.depth, build)
+    def left_at(step: list[Scalar]) -> Scalar:
+        return kernel.value(lambda: kernel.read(node.left, node.left_position(batch, row, step)))
+
+    def build(step: list[Scalar]) -> list[Scalar]:
+        if dot:  # LLVM reads the word at once.
+            parts = [left_at([*step[:-1], step[-1] * dot.steps + n]) for n in range(dot.steps)]
+        left = packed_word(parts, dot.left) if dot else left_at(step).astype(node.dtype)
+        return [left, load(kernel.memory(node.packed), [kernel.simplify(ravel(step, depth))])]
+
+    groups, built = split_loops(kernel, depth, build)
     steps, built = merge_loops(kernel, [loop for group in groups for loop in group], built)
     storage, offset, result = kernel.result(root, node, node.position(batch, row, column), total)
     rows = [Loop(i, n) for i, n in zip(row, node.rows) if isinstance(i, ir.Var)]
@@ -128,7 +136,7 @@ def _multiply(
         if expanded is None and _is_streamed(kernel, node):
             # The first tiles to use a panel each fetch a part of the next.
             line = _CACHE_LINE // DataType(node.packed.dtype).itemsize
-            depth, parts = product(node.depth), ceil_div(tile.columns, line)
+            depth, parts = node.packed.shape[-2], ceil_div(tile.columns, line)
             ahead = depth * tile.columns + (minimum(turn, parts - 1) * depth + step) * line
             code.emit(prefetch(packed, start + ahead))
         for r, row in enumerate(rows):
@@ -136,9 +144,12 @@ def _multiply(
             for column in range(0, tile.columns, tile.lanes):
                 with Vector(code, tile.lanes).lanes() as lane:
                     right = load(packed, [start + step * tile.columns + column + lane])
-                    term = factor * from_storage(right, dtype).astype(node.dtype)
-                    place = [r * tile.columns + column + lane]
-                    code.store(totals, place, load(totals, place) + term)
+                    total = load(totals, place := [r * tile.columns + column + lane])
+                    if node.dot:
+                        total = node.dot.add(total, factor, right)
+                    else:
+                        total += factor * from_storage(right, dtype).astype(node.dtype)
+                    code.store(totals, place, total)
 
     extents = [loop.extent for loop in terms.steps]
     with summed_in_blocks(code, totals, tile.lanes, extents) as (block, locate):
@@ -194,12 +205,12 @@ def _write_tiles(kernel: Kernel, node: Contraction, terms: _Terms) -> None:
     work = product([*node.batch, height, node.columns, *node.depth]) // 8
     how = tirx.ForKind.UNROLLED if _unrolls_epilogue(node, terms) else tirx.ForKind.SERIAL
     # A narrow panel is expanded once for a block of tiles, so those make one task.
-    shared, own = (1, block) if node.narrow else (block, 1)
+    shared, own = (1, block) if node.expands else (block, 1)
 
     extents = [*node.batch, blocks, panels, shared]
     with outer_loops(code, extents, kernel.takes_threads(work)) as task:
         *batch, block_index, panel, task_turn = task
-        expanded = expand_panel(kernel, node, panel) if node.narrow else None
+        expanded = expand_panel(kernel, node, panel) if node.expands else None
         with code.loop(own) as own_turn:
             turn = task_turn + own_turn
             first = (block_index * block + turn) * tile.rows
@@ -249,12 +260,15 @@ def _write_row(kernel: Kernel, node: Contraction, terms: _Terms) -> None:
 
 def write_contraction(kernel: Kernel, root: Node, node: Contraction) -> None:
     """`root` is `node`, or an epilogue of it."""
-    terms, depth = _terms(kernel, root, node), product(node.depth)
+    depth = product(node.depth)
     is_weight = node.packed.is_constant and len(node.packed.shape) == 3 and not node.batch
     is_row = index(product(node.rows)).equal(1)
     if not (is_weight and len(node.depth) == 1 and depth % UNROLLED == 0):
         is_row = literal(False, "bool")
-    for condition, write in ((is_row, _write_row), (tirx.Not(is_row), _write_tiles)):
+    for condition, write, dot in (
+        (is_row, _write_row, None),
+        (tirx.Not(is_row), _write_tiles, node.dot),
+    ):
         with kernel.case(condition) as is_possible:
             if is_possible:
-                write(kernel, node, terms)
+                write(kernel, node, _terms(kernel, root, node, dot))

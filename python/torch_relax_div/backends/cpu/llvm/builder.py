@@ -8,7 +8,7 @@ from functools import cache
 
 from tvm import DataType
 
-_FLOATS = {"float16": "half", "float32": "float", "float64": "double"}
+_FLOATS = {"bfloat16": "bfloat", "float16": "half", "float32": "float", "float64": "double"}
 
 
 @cache

@@ -10,6 +10,7 @@ from tvm import ir, tirx
 from ....ir.function import collect
 from ....ir.intrinsics import EXTERN, IF_THEN_ELSE, IS_NAN, REINTERPRET, c_function
 from ....ir.scalar import Scalar, kind, like, scope
+from ..microkernels import BY_INTRINSIC, Dot
 from . import vector_math
 from .builder import Builder, Value, bits, constant, is_supported, mangled, type_name
 
@@ -56,7 +57,7 @@ def can_print(value: Scalar) -> bool:
         if call.op not in _OTHER_CALLS and not (is_math and kind(call) in ("float32", "float64")):
             return False
     dtypes = {kind(node) for node in collect(value, ir.Expr) if ir.is_prim_expr(node)}
-    return all(dtype == "bfloat16" or is_supported(dtype) for dtype in dtypes)
+    return all(map(is_supported, dtypes))
 
 
 def _is_float(value: Value) -> bool:
@@ -328,6 +329,8 @@ class Expressions(Builder):
                 inner, self.evaluate(inner.a), self.evaluate(inner.b), native=True
             )
         values = self.alike(*map(self.evaluate, operands))
+        if name in BY_INTRINSIC:
+            return self._dot(BY_INTRINSIC[name], *values)
         if name == vector_math.EVERY_LANE:
             fails = self.invert(values[0])
             return self.invert(
@@ -349,6 +352,20 @@ class Expressions(Builder):
             node.args[0].value if node.op.same_as(EXTERN) else name + "f" * (dtype == "float32")
         )
         return self._lane_by_lane(symbol, values, dtype)
+
+    def _dot(self, dot: Dot, total: Value, left: Value, right: Value) -> Value:
+        count = self.lanes * dot.steps
+
+        def split(words: Value, dtype: str) -> Value:
+            return self.instruction(f"bitcast {words} to {type_name(dtype, count)}", dtype, count)
+
+        left, right = split(left, dot.left), split(right, dot.weight)
+        if right.type != left.type:
+            right = self.instruction(f"sext {right} to {left.type}", dot.left, count)
+        if dot.accumulates:
+            return self.call(dot.intrinsic, [total, left, right], dot.total, self.lanes)
+        sums = self.call(dot.intrinsic, [left, right], dot.total, self.lanes)
+        return self.binary("add", total, sums)
 
     def _lane_by_lane(self, symbol: str, values: list[Value], dtype: str) -> Value:
         if values[0].is_uniform:

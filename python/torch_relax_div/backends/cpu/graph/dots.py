@@ -1,0 +1,190 @@
+"""Products whose operands are both narrow, for the instructions in `microkernels`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tvm import DataType, tirx
+from tvm_ffi import StructuralKey
+
+from ....ir.function import substitute
+from ....ir.scalar import Scalar, Size, ceil_div, literal, product, unravel
+from ....ir.windows import is_inside
+from ..microkernels import Dot, packed_word
+from .builder import Graph
+from .compose import Composer
+from .nodes import Map, Node, Reader, Reduce, Source, same_size, value_dtype
+from .weights import Format, NarrowWeight, lies_in, panels
+
+_LONGEST_SUM = 1 << 15  # Of products of bytes, which int32 then holds.
+_FEWEST_FLUSHED = 1 << 12  # Weights. Eager too takes subnormals for 0, except in small products.
+
+
+@dataclass(frozen=True)
+class _Narrow:
+    """An operand as `(codes - zero) * scale`."""
+
+    codes: Node
+    read: Callable[[Reader, list[Scalar]], Scalar]  # A code, by the operand's position.
+    zero: Node | None = None
+    scale: Node | None = None
+
+
+def _narrow(graph: Graph, node: Node, channel: int | None) -> _Narrow | None:
+    """Its scale may vary along that axis alone."""
+    composer = Composer(lambda x: x.is_view)
+    axes = [composer.axis(size) for size in node.shape]
+    composer.compose(node, axes)
+    (source, at), *others = composer.leaves.values()
+    if others:
+        return None
+    if source in graph.dequantized:
+        codes, scale, zero, axis = graph.dequantized[source]
+        is_by_channel = channel is not None and at[axis].same_as(axes[channel])
+        is_by_channel = is_by_channel and source.shape[axis] == node.shape[channel or 0]
+        if (scale.shape or zero.shape) and not is_by_channel:
+            return None
+    elif isinstance(source, Map) and source.is_cast and _reads_in_place(source):
+        codes, scale, zero = source.accesses[0].operand, None, None
+    else:
+        return None
+
+    def read(reader: Reader, position: list[Scalar]) -> Scalar:
+        return reader.read(codes, [substitute(i, dict(zip(axes, position))) for i in at])
+
+    return _Narrow(codes, read, zero, scale)
+
+
+def _reads_in_place(node: Map) -> bool:
+    shape = node.accesses[0].operand.shape
+    return len(shape) == len(node.shape) and all(map(same_size, shape, node.shape))
+
+
+def _lies_in(node: Node | None, low: int, high: int) -> bool:
+    """Whether a zero point is known to."""
+    if isinstance(node, Source) and node.is_constant:
+        return lies_in(low, high, torch.from_dlpack(node.expression.value))
+    return node is None
+
+
+class DotProduct:
+    """The weight's depth comes as a list of sizes, whose last is padded to whole words."""
+
+    def __init__(self, graph: Graph, dot: Dot, left: _Narrow, right: _Narrow, result: str):
+        self._graph, self.dot, self._left, self._right = graph, dot, left, right
+        self._result = result
+        # What is added to the left codes, to bring them into the instruction's range.
+        shifts = {("int8", "uint8"): 128, ("uint8", "int8"): -128}
+        self._shift = shifts.get((left.codes.dtype, dot.left), 0)
+
+    @staticmethod
+    def of(
+        graph: Graph, a: Node, b: Node, channel: int, dtype: str, is_padded: bool = False
+    ) -> "DotProduct | None":
+        """`channel` is the axis of `b` that is not summed."""
+        right = _narrow(graph, b, channel) if b.is_constant else None
+        left = right and _narrow(graph, a, None)
+        dot = right and graph.machine.dot(right.codes.dtype)
+        if not (left and right and dot and _lies_in(right.zero, 0, 0)):
+            return None
+        if dot.total == "float32":
+            fits = left.codes.dtype == dot.left and dtype == dot.total
+            fits &= b.numel >= _FEWEST_FLUSHED
+        else:
+            is_quantized = (
+                bool(left.scale and right.scale) and b.numel <= b.shape[channel] * _LONGEST_SUM
+            )
+            fits = left.codes.dtype in ("int8", "uint8") and (dtype == "int32" or is_quantized)
+            low = -128 if left.codes.dtype == "int8" else 0
+            fits &= not is_padded or _lies_in(left.zero, low, low + 255)  # It fills the padding.
+        return DotProduct(graph, dot, left, right, dtype) if fits else None
+
+    def whole(self, depth: int) -> int:
+        return ceil_div(depth, self.dot.steps) * self.dot.steps
+
+    def _zero(self, reader: Reader) -> Scalar:
+        zero = self._left.zero
+        return literal(0, self.dot.total) if zero is None else reader.read(zero, [])
+
+    def staged(self, left: Node, shape: list[Size], before: list[int], order: list[int]) -> Node:
+        """The left operand as the instruction reads it, padded to that shape."""
+
+        def element(reader: Reader, at: list[Scalar]) -> Scalar:
+            inner = [i - width for i, width in zip(at, before)]
+
+            def code() -> Scalar:
+                return self._left.read(reader, inner).astype(self.dot.total)
+
+            if all(map(same_size, shape, left.shape)):
+                value = code()
+            else:
+                value = reader.choose(
+                    is_inside(inner, left.shape), code, lambda: self._zero(reader)
+                )
+            return (value + self._shift if self._shift else value).astype(
+                value_dtype(self.dot.left)
+            )
+
+        def make() -> Node:
+            node = Map("narrow", shape, self.dot.left, element)
+            node.order, node.is_view, node.is_cast = order, False, False
+            return self._graph.add(node)
+
+        return self._graph.once((left, self.dot, *before, StructuralKey(shape)), make)
+
+    def weight(
+        self, right: Node, depth: list[int], columns: int, width: int, locate: Callable[..., Any]
+    ) -> NarrowWeight:
+        """`locate` gives the position in `right` of a step's indices and a column."""
+        dot, padded = self.dot, [*depth[:-1], self.whole(depth[-1])]
+
+        def code(reader: Reader, flat: Scalar, column: Scalar) -> Scalar:
+            step = unravel(flat, padded)
+            return reader.choose(
+                step[-1] < depth[-1],
+                lambda: self._right.read(reader, locate(step, column)).astype(dot.total),
+                lambda: literal(0, dot.total),
+            )
+
+        def word(reader: Reader, line: Scalar, column: Scalar) -> Scalar:
+            codes = [code(reader, line * dot.steps + n, column) for n in range(dot.steps)]
+            return packed_word(codes, dot.weight).astype(dot.word)
+
+        def decode(packed: Scalar, n: int) -> Scalar:
+            bits, wide = DataType(dot.weight).bits, packed.astype("int32")
+            if dot.weight == "bfloat16":
+                return tirx.reinterpret("float32", wide & -0x10000 if n else wide << 16)
+            return wide << 32 - bits * (n + 1) >> 32 - bits
+
+        def make() -> tuple[NarrowWeight, Node]:
+            shape = [ceil_div(columns, width), product(padded) // dot.steps, width]
+            words = panels(self._graph, shape, dot.word, columns, word)
+            form = Format(bool, dot.word, dot.steps, decode=decode)
+            sums = Reduce(
+                "sum", [columns], dot.total, lambda reader, at: code(reader, at[1], at[0]), False,
+                [product(padded)], tirx.Add, literal(0, dot.total),
+            )  # fmt: skip
+            weight = NarrowWeight(form, words, [], product(padded), lambda value, _: value)
+            return weight, self._graph.add(sums)
+
+        weight, self._sums = self._graph.once((right, width, dot), make)
+        return weight
+
+    def finished(self, sums: Node, channel: int) -> Node:
+        """The product, from the sums of products of codes."""
+        left, right = self._left, self._right
+        is_offset = bool(self._shift) or not _lies_in(left.zero, 0, 0)
+        if not is_offset and self._result == sums.dtype:
+            return sums
+
+        def element(reader: Reader, at: list[Scalar]) -> Scalar:
+            total = reader.read(sums, at)
+            if is_offset:
+                total -= (self._zero(reader) + self._shift) * reader.read(self._sums, [at[channel]])
+            if not (left.scale and right.scale):
+                return total
+            scale = reader.read(right.scale, [at[channel]] * len(right.scale.shape))
+            return total.astype("float32") * (reader.read(left.scale, []) * scale)
+
+        return self._graph.add(Map("rescale", sums.shape, self._result, element))
