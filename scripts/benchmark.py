@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times us beside eager, Inductor, ONNX Runtime and TVM's importer. Run it on an idle machine.
+"""Times us beside eager, Inductor, ONNX Runtime, OpenVINO and TVM's importer, on an idle machine.
 
 Each runner compiles in one process. If it can save what it compiled, it is timed in another, which
 only loads that. The runners are timed in turns, and every result is checked against eager's.
@@ -30,12 +30,13 @@ LIBRARIES = [
     *("onnxscript", "torch.onnx._internal.exporter._compat", "torch._inductor.compile_fx"),
     *("torch_relax_div.api.compiler", "transformers.modeling_utils"),
 ]
-PEERS = ["eager", "inductor", "onnxruntime"]
+PEERS = ["eager", "inductor", "onnxruntime", "openvino"]
 LABELS = {
     "ours": "torch_relax_div",
     "eager": "eager",
     "inductor": "Inductor",
     "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
     "tvm": "TVM's importer",
 }
 
@@ -193,6 +194,7 @@ def draw(measured, path):
     colours = {
         "ours": "#d1495b",
         "onnxruntime": "#30638e",
+        "openvino": "#7b5ea7",
         "inductor": "#5c9ead",
         "eager": "#a0a4a8",
     }

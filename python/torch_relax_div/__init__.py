@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api.analysis import analyze as analyze
+    from .api.cache import clear_cache as clear_cache
     from .api.compiler import compile as compile
     from .api.language import compile_generator as compile_generator
     from .api.verification import verify as verify
@@ -33,6 +34,7 @@ _MODULES = {
     "TranslationError": ".errors",
     "UnsupportedOperatorError": ".errors",
     "analyze": ".api.analysis",
+    "clear_cache": ".api.cache",
     "compile": ".api.compiler",
     "compile_generator": ".api.language",
     "converter": ".frontend.registry",

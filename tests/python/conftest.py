@@ -1,7 +1,10 @@
+import os
+
 import pytest
 import torch
 
 pytest.register_assert_rewrite("support.harness")
+os.environ["TORCH_RELAX_DIV_CACHE"] = ""  # A test must build what it checks.
 
 
 @pytest.fixture(autouse=True)

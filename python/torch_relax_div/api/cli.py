@@ -160,11 +160,17 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument(
                 "--runs", type=_positive, default=20, help="timed calls (default: 20)"
             )
+    commands.add_parser("clear-cache", help="delete what earlier builds have kept")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
+    if "run" not in options:
+        from .cache import clear_cache
+
+        clear_cache()
+        return SUCCESS
     try:
         code, text, data = options.run(_load(options.program), options)
     except (OSError, ValueError, TypeError, RuntimeError, IndexError) as error:

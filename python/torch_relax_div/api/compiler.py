@@ -1,6 +1,7 @@
 """From a PyTorch program to something that can be called."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import tvm
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 from tvm import relax
+from tvm.support import cc
 from tvm.target import Target, codegen
 
 from ..backends import get_pipeline, resolve_target
@@ -16,23 +18,17 @@ from ..backends.cpu.openmp import with_thread_sharing
 from ..backends.cuda.memory import with_borrowed_memory
 from ..frontend.capture import module as capture_module
 from ..frontend.entry_points import export_entry_points, translate_entry_points
-from ..ir.function import collect
 from ..passes.in_place import write_in_place
 from ..passes.weights import detach_weights
 from ..runtime import gpu, structure
 from ..runtime.entry_point import EntryPoint
-from ..runtime.library import Native
+from ..runtime.library import Native, open_library
 from ..runtime.module import CompiledModule
+from ..runtime.processor import architecture
 from ..runtime.state import State, compact
-from .linking import shared_library
+from .cache import Entry
+from .linking import count_parts, library_in_parts, shared_library, unchecked
 from .progress import progress
-
-
-def _has_dynamic_sizes(module: tvm.IRModule) -> bool:
-    functions = [f for f in module.functions.values() if isinstance(f, relax.Function)]
-    blocks = [block for function in functions for block in function.body.blocks]
-    types = [binding.var.ty for block in blocks for binding in block.bindings]
-    return bool(collect([types, [x.ty for f in functions for x in f.params]], tvm.ir.Var))
 
 
 def _kernels(target: Target) -> gpu.Kernels:
@@ -47,27 +43,39 @@ def build(
     device: torch.device,
     step: Callable[[str], None] = lambda _: None,
 ) -> Native:
-    has_dynamic_sizes = _has_dynamic_sizes(module)
+    host = target if target.kind.name == "llvm" else target.host
+    triple = str(host.attrs.get("mtriple") or codegen.llvm_get_system_triple())
+    processor = triple.partition("-")[0].replace("arm64", "aarch64")
+    # Without a linker, LLVM compiles into this process, on one thread, and nothing can be kept.
+    can_link = host is target and processor == architecture() and cc.get_cc() is not None
+    entry = Entry.of(module, target) if can_link else None
+    if entry and (native := entry.read()):
+        return native
     step("generating kernels")
     module, weights = detach_weights(get_pipeline(target)(module))
-    host = target if target.kind.name == "llvm" else target.host
-    module = with_thread_sharing(module) if host is target else with_borrowed_memory(module)
     step("compiling kernels")
-    # The runtime and `main` check every argument, so each kernel need not check again.
-    with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
-        executable = relax.build(module, target, relax_pipeline=None)
-    triple = str(host.attrs.get("mtriple") or codegen.llvm_get_system_triple())
-    return Native(
-        load=lambda: executable.mod,
+    library = None
+    if entry or (can_link and count_parts(module) > 1):
+        with suppress(OSError, RuntimeError):
+            library = library_in_parts(module, target)
+    if library is None:
+        module = with_thread_sharing(module) if host is target else with_borrowed_memory(module)
+        with unchecked():
+            executable = relax.build(module, target, relax_pipeline=None)
+    native = Native(
+        load=partial(open_library, library) if library else lambda: executable.mod,
         weights=[torch.from_dlpack(weight) for weight in weights.tensors],
-        export=partial(shared_library, executable),
+        export=(lambda: library) if library else partial(shared_library, executable),
         device=device,
-        architecture=triple.partition("-")[0].replace("arm64", "aarch64"),
+        architecture=processor,
         features=sorted(map(str, codegen.llvm_get_cpu_features(host))),
-        has_dynamic_sizes=has_dynamic_sizes,
+        is_pooled=host is target,
         wild_flag=weights.wild,
         kernels=None if host is target else _kernels(target),
     )
+    if entry and library:
+        entry.write(native)
+    return native
 
 
 def compile(

@@ -47,7 +47,7 @@ class BaseTranslator(NodeEmitter):
     through `_div` or `_reciprocal`, so an override changes them all.
     """
 
-    writes_out_attention = False
+    writes_out = False  # Attention and recurrent layers, as simpler operators.
 
     def __init__(
         self,

@@ -87,7 +87,7 @@ def from_exported_program(
         UnsupportedOperatorError: Lists every operator that cannot be translated.
     """
     translator = ExportedProgramTranslator(custom_convert_map, runtime_checks=runtime_checks)
-    translator.writes_out_attention = run_ep_decomposition
+    translator.writes_out = run_ep_decomposition
     return translator.translate(
         exported_program,
         keep_params_as_input=keep_params_as_input,

@@ -15,4 +15,5 @@ from . import movement as movement
 from . import norm as norm
 from . import pooling as pooling
 from . import products as products
+from . import recurrence as recurrence
 from . import reduction as reduction

@@ -10,7 +10,7 @@ from tvm import relax, te, tirx
 
 from ..ir.emitter import Emitter, compute
 from ..ir.scalar import Scalar, Size, index, like, product, replaced, select
-from ..ir.values import Tensor, dtype_of, rank_of, shape_of
+from ..ir.values import Tensor, constant, constant_value, dtype_of, rank_of, shape_of
 from .lowering import Lowering, in_float32, lowers
 from .reduction import averaged, moments
 
@@ -96,6 +96,19 @@ def group_norm(e: Lowering, call: Any, x: Tensor, weight: Tensor, bias: Tensor) 
     return _affine(e, attrs, result, *_along(e, x, axis, weight, bias))
 
 
+def _scale_and_shift(e: Lowering, attrs: Any, *operands: Tensor) -> list[Tensor]:
+    known: list[Any] = list(map(constant_value, operands))
+    if attrs.scale and attrs.center and all(x is not None for x in known):  # Quicker to build.
+        weight, bias, mean, variance = known
+        scale = (variance + attrs.epsilon).sqrt().reciprocal() * weight
+        return [constant(scale), constant(bias - scale * mean)]
+    weight, bias, mean, variance = operands
+    scale = _inverse_deviation(e, variance, attrs.epsilon)
+    scale = e.binary(R.multiply, scale, weight) if attrs.scale else scale
+    shift = e.binary(R.multiply, e.emit(R.negative(scale)), mean)
+    return [scale, e.binary(R.add, shift, bias) if attrs.center else shift]
+
+
 @lowers("nn.batch_norm")
 def batch_norm(e: Lowering, call: Any, *operands: Tensor) -> Any:
     attrs, (x, weight, bias, mean, variance) = call.attrs, map(e.widen, operands)
@@ -111,11 +124,7 @@ def batch_norm(e: Lowering, call: Any, *operands: Tensor) -> Any:
             running[n] = e.cast(moved, dtype_of(running[n]))
     else:
         # One multiplication and one addition, as in eager. They can ride on a convolution.
-        scale = _inverse_deviation(e, variance, attrs.epsilon)
-        scale = e.binary(R.multiply, scale, weight) if attrs.scale else scale
-        shift = e.binary(R.multiply, e.emit(R.negative(scale)), mean)
-        shift = e.binary(R.add, shift, bias) if attrs.center else shift
-        scale, shift = _along(e, x, axis, scale, shift)
+        scale, shift = _along(e, x, axis, *_scale_and_shift(e, attrs, weight, bias, mean, variance))
         result = e.binary(R.add, e.binary(R.multiply, x, scale), shift)
     return e.emit(relax.Tuple([e.cast(result, dtype_of(operands[0])), *running]))
 

@@ -5,11 +5,15 @@ import dataclasses
 import errno
 import json
 import math
+import mmap
 import os
 import shutil
+import struct
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -17,12 +21,12 @@ from typing import IO, Any
 
 import torch
 import tvm
-import tvm_ffi
 
 from ..dtypes import tvm_name
 from . import gpu
 from .entry_point import EntryPoint
-from .library import Native
+from .library import Native, open_library
+from .memory import ALIGNMENT
 from .signature import Dimension, Input, Signature
 from .state import is_zeros, zeros
 from .structure import rebuilder
@@ -30,8 +34,9 @@ from .structure import rebuilder
 FORMAT = "torch_relax_div"
 FORMAT_VERSION = 2
 _MANIFEST, _LIBRARY = "manifest.json", "library.so"
+_HEADER, _ZIP64_HEADER, _PADDING_FIELD = 30, 50, 0xD935
 _STATES = "initial_state", "state"
-_NATIVE_FIELDS = "architecture", "features", "has_dynamic_sizes", "wild_flag"
+_NATIVE_FIELDS = "architecture", "features", "is_pooled", "wild_flag"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +61,11 @@ def _describe(tensor: torch.Tensor) -> dict[str, Any]:
 
 def _write_tensors(archive: zipfile.ZipFile, folder: str, tensors: Iterable[torch.Tensor]) -> None:
     for number, tensor in enumerate(tensors):
-        with archive.open(f"{folder}/{number}", "w", force_zip64=True) as entry:
+        member = zipfile.ZipInfo(f"{folder}/{number}")
+        # An extra field of zeros aligns the data, so that it can be mapped where it lies.
+        gap = -(archive.start_dir + _ZIP64_HEADER + len(member.filename) + 4) % ALIGNMENT
+        member.extra = struct.pack("<HH", _PADDING_FIELD, gap) + bytes(gap)
+        with archive.open(member, "w", force_zip64=True) as entry:
             if tensor.numel() and not is_zeros(tensor):
                 entry.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
 
@@ -156,38 +165,50 @@ def _from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
     entry = {key: manifest[key] for key in ("signature", "outputs")}
     entries = {"forward": {**entry, "function": "main", "state": names, "written": names}}
     added = {"gpu": None, "wild_flag": None, "entry_points": entries, "weights": weights}
+    added["is_pooled"] = manifest["device"] == "cpu" and not manifest["has_dynamic_sizes"]
     return manifest | added | dict.fromkeys(_STATES, state)
 
 
-def _read_tensors(archive: zipfile.ZipFile, kind: str, entries: list[Any]) -> list[torch.Tensor]:
-    """Mapped from private copies: unused rows stay on disk, and the archive may change freely."""
-    tensors = []
-    for number, entry in enumerate(entries):
+def _private_copy(archive: zipfile.ZipFile, name: str) -> torch.Tensor:
+    """Unused rows stay on disk, and the archive may change freely."""
+    with tempfile.NamedTemporaryFile() as own, archive.open(name) as member:
+        shutil.copyfileobj(member, own)
+        own.flush()
+        return torch.from_file(own.name, shared=False, size=own.tell(), dtype=torch.uint8)
+
+
+def _in_place(pages: mmap.mmap, archive: zipfile.ZipFile, name: str) -> torch.Tensor:
+    member = archive.getinfo(name)
+    lengths = struct.unpack_from("<HH", pages, member.header_offset + _HEADER - 4)
+    data = memoryview(pages)[member.header_offset + _HEADER + sum(lengths) :][: member.file_size]
+    if zlib.crc32(data) != member.CRC:
+        raise zipfile.BadZipFile(name)
+    return torch.frombuffer(data, dtype=torch.uint8)
+
+
+def _read_tensors(
+    fetch: Callable[[str], torch.Tensor], kind: str, entries: list[Any]
+) -> list[torch.Tensor]:
+    def tensor(number: int, entry: dict[str, Any]) -> torch.Tensor:
         # A packed weight may have a dtype that no program has, such as uint16 for bfloat16.
         shape, dtype = entry["shape"], getattr(torch, entry["dtype"])
-        if entry["is_zero"]:
-            tensors.append(zeros(shape, dtype))
-            continue
-        with tempfile.NamedTemporaryFile() as own, archive.open(f"{kind}/{number}") as member:
-            shutil.copyfileobj(member, own)
-            own.flush()
-            flat = torch.from_file(own.name, shared=False, size=math.prod(shape), dtype=dtype)
-        tensors.append(flat.view(shape))
-    return tensors
+        if entry["is_zero"] or not math.prod(shape):
+            return zeros(shape, dtype)
+        return fetch(f"{kind}/{number}").view(dtype).view(shape)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        return list(threads.map(tensor, range(len(entries)), entries))
 
 
 def _open_library(contents: bytes, source_for: torch.device | None) -> Any:
-    """It is unmapped when the last machine that runs it is gone."""
-    with (
-        tempfile.NamedTemporaryFile(prefix="torch_relax_div", suffix=".so") as file,
-        gpu.target(source_for) if source_for else nullcontext(),
-    ):
-        file.write(contents)
-        file.flush()
-        return tvm_ffi.load_module(file.name, keep_module_alive=False)
+    with gpu.target(source_for) if source_for else nullcontext():
+        return open_library(contents)
 
 
-def read(source: IO[bytes], name: object, device: torch.device | None = None) -> Contents:
+def read(
+    source: IO[bytes], name: object, device: torch.device | None = None, is_lasting: bool = False
+) -> Contents:
+    """A source that `is_lasting` is a file that nobody will write to, and is mapped as it lies."""
     with _reading(name):
         archive = zipfile.ZipFile(source)
         manifest = json.loads(archive.read(_MANIFEST))
@@ -217,7 +238,10 @@ def read(source: IO[bytes], name: object, device: torch.device | None = None) ->
     with _reading(name):
         library = archive.read(_LIBRARY)  # This verifies its checksum before any of it runs.
         entries = {name: _read_entry(x) for name, x in manifest["entry_points"].items()}
-        native.weights.extend(_read_tensors(archive, "weights", manifest["weights"]))
+        fetch = partial(_private_copy, archive)
+        if is_lasting:
+            fetch = partial(_in_place, mmap.mmap(source.fileno(), 0, mmap.MAP_PRIVATE), archive)
+        native.weights.extend(_read_tensors(fetch, "weights", manifest["weights"]))
         names = [entry["name"] for entry in manifest["state"]]
-        states = (dict(zip(names, _read_tensors(archive, x, manifest[x]))) for x in _STATES)
+        states = (dict(zip(names, _read_tensors(fetch, x, manifest[x]))) for x in _STATES)
         return Contents(native, entries, *states)

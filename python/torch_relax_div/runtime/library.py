@@ -1,6 +1,8 @@
 """Native code, loaded and ready to call from any thread."""
 
 import ctypes
+import itertools
+import os
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -16,11 +18,22 @@ from tvm.runtime.vm import VirtualMachine
 
 from ..errors import failed_check
 from . import gpu
-from .memory import move_to_huge_pages
+from .memory import ALIGNMENT, move_to_huge_pages
 from .processor import architecture, missing_features
 
 SHARE_THREADS = "torch_relax_div_share_threads"
-_ALIGNMENT = 64  # TVM's kernels assume it, and crash without it.
+_opened = itertools.count()
+
+
+def open_library(contents: bytes) -> Any:
+    """From memory, so no folder need allow it. It is unmapped when its last machine is gone."""
+    with open(os.memfd_create("torch_relax_div"), "wb") as file:
+        file.write(contents)
+        file.flush()
+        # The loader knows a library by its path, and a descriptor's number is used again.
+        unique = f"{next(_opened):b}".replace("0", "/").replace("1", "./")
+        load = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")
+        return load(f"/proc/self/fd/{unique}{file.fileno()}", "so")
 
 
 def _share_threads(module: Any) -> None:
@@ -44,7 +57,7 @@ def _passable(value: Any) -> Any:
         return value
     if value.requires_grad:
         value = value.detach()
-    if value.is_contiguous() and value.data_ptr() % _ALIGNMENT == 0 and not value.is_neg():
+    if value.is_contiguous() and value.data_ptr() % ALIGNMENT == 0 and not value.is_neg():
         return value
     return torch.empty(value.shape, dtype=value.dtype, device=value.device).copy_(value)
 
@@ -59,7 +72,7 @@ class Native:
     device: torch.device
     architecture: str
     features: list[str]  # The instruction sets that it may use, by LLVM's names.
-    has_dynamic_sizes: bool
+    is_pooled: bool  # Whether it asks for so few sizes of block that all may be kept.
     kernels: gpu.Kernels | None = None
     wild_flag: int | None = None  # The weight in whose place a `State`'s flag may be passed.
 
@@ -81,9 +94,8 @@ class Library:
             raise RuntimeError(obstacle)
         self._native, self.device = native, native.device
         self._is_gpu = self.device.type == "cuda"
-        # TVM's pool keeps a block for every size that it has seen.
-        self._allocator = "naive" if native.has_dynamic_sizes or self._is_gpu else "pooled"
-        if self._allocator == "pooled":  # The pool is the process's, and would keep our blocks.
+        self._allocator = "pooled" if native.is_pooled else "naive"
+        if native.is_pooled:  # The pool is the process's, and would keep our blocks.
             weakref.finalize(self, _empty_pool).atexit = False
         if self.takes_flag:  # It generates step by step, and streams its packed weights each time.
             move_to_huge_pages(native.weights)

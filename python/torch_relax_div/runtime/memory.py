@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 _HUGE_PAGE = 2 << 20
-_ALIGNMENT = 64
+ALIGNMENT = 64  # TVM's kernels assume it, and crash without it.
 
 
 def placed(like: torch.Tensor, storage: torch.UntypedStorage, offset: int = 0) -> torch.Tensor:
@@ -29,9 +29,7 @@ def fresh_pages(size: int, *, huge: bool = False) -> torch.UntypedStorage:
 
 def move_to_huge_pages(weights: list[torch.Tensor]) -> None:
     """Replaces the packed weights, which are flat. From there they are read half as fast again."""
-    sizes = {
-        n: -(-x.nbytes // _ALIGNMENT) * _ALIGNMENT for n, x in enumerate(weights) if x.ndim == 1
-    }
+    sizes = {n: -(-x.nbytes // ALIGNMENT) * ALIGNMENT for n, x in enumerate(weights) if x.ndim == 1}
     if sum(sizes.values()) < 8 * _HUGE_PAGE:
         return
     storage, offset = fresh_pages(sum(sizes.values()), huge=True), 0

@@ -238,3 +238,22 @@ def test_operands_in_different_layouts_give_eagers_strides(dynamic):
     actual = strictly(program, dynamic=dynamic)(*args)
     assert_matches(actual, lambda: program(*args))
     assert [y.stride() for y in actual] == [y.stride() for y in program(*args)]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("freezing", [False, True])
+def test_weights_are_read_on_each_call_unless_they_are_frozen(freezing):
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) * self.calls, self.bias[1:]
+
+    model, x = Model(200, 301), torch.randn(9, 200)
+    model.register_buffer("calls", torch.zeros(()))
+    twin = copy.deepcopy(model)
+    with torch._inductor.config.patch(freezing=freezing):
+        run = torch.compile(model, backend="relax_div")
+        assert_matches(run(x), lambda: twin(x))
+        for changed in (model, twin)[: 2 - freezing]:
+            changed.weight.data.numpy()[7] += 1
+        assert_matches(run(x), lambda: twin(x))

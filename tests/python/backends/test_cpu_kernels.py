@@ -10,26 +10,23 @@ import tvm
 from torch import nn
 from torch.export import Dim
 from tvm import relax
-from tvm.target import Target, codegen
+from tvm.target import Target
 
 import torch_relax_div as trd
 from support.edge_values import all_pairs, edges, family, survivable
-from support.harness import assert_like_eager, assert_matches, check, runner, strided, translate
+from support.harness import (
+    assert_like_eager,
+    assert_matches,
+    called_kernels,
+    check,
+    runner,
+    strided,
+    translate,
+)
 from torch_relax_div.backends.cpu.llvm.statements import imported
 from torch_relax_div.backends.cpu.machine import Machine
 from torch_relax_div.dtypes import FLOATS, INTEGERS
 from torch_relax_div.ir.code import Code
-from torch_relax_div.runtime.processor import missing_features
-
-TARGETS = {"sse2": "llvm", "avx2": {"kind": "llvm", "mcpu": "haswell"}, "host": trd.host_target()}
-
-
-@pytest.fixture(params=TARGETS)
-def target(request):
-    chosen = Target(TARGETS[request.param])
-    if missing_features(map(str, codegen.llvm_get_cpu_features(chosen))):
-        pytest.skip(f"this processor cannot run {request.param}")
-    return chosen
 
 
 def assert_compiles(function, args, target, others=(), dynamic_shapes=None, exact=False):
@@ -259,16 +256,6 @@ def test_vector_math_is_within_a_few_units_in_the_last_place(function, target):
     assert torch.equal(actual.signbit()[~x.isnan()], expected.signbit()[~x.isnan()])
 
 
-def called_kernels(function, *args):
-    lowered = trd.get_pipeline()(translate(function, args))
-    calls = [binding.value for block in lowered["main"].body.blocks for binding in block.bindings]
-    return [
-        call.op.name_hint
-        for call in calls
-        if isinstance(getattr(call, "op", None), tvm.ir.GlobalVar)
-    ]
-
-
 @pytest.mark.parametrize(
     ("function", "count"),
     [
@@ -344,3 +331,25 @@ def test_the_printer_refuses_a_statement_that_it_does_not_know():
         pass
     with pytest.raises(NotImplementedError, match="While"):
         imported(code.finish(), {}, [])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32], ids=str)
+def test_an_operand_that_lies_across_the_result(target, dtype):
+    def function(x, y):
+        return x.mT + y, x.permute(2, 0, 1).contiguous(), F.pad(x.mT, (1, 2)), (x.mT * y).flip(2)
+
+    inputs = [[(torch.randn(2, *s) * 9).to(dtype) for s in ((n, 19), (19, n))] for n in (35, 3)]
+    shapes = [{1: (size := Dim("n"))}, {2: size}]
+    assert_compiles(function, inputs[0], target, inputs[1:], shapes, exact=True)
+
+
+def test_large_operands_that_are_packed_by_each_task(target):
+    def function(x, w, image, taps):
+        return (
+            F.linear(x, w).relu(),
+            x @ w[:210].T.expand(2, -1, -1),
+            F.conv2d(image, taps, groups=2),
+        )
+
+    shapes = (2, 111, 410), (333, 410), (1, 140, 6, 7), (270, 70, 3, 3)
+    assert_compiles(function, list(map(torch.randn, shapes)), target)

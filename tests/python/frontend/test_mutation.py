@@ -221,3 +221,27 @@ def test_a_write_does_not_broadcast_its_target():
     for attempt in (function, run):
         with pytest.raises((RuntimeError, ValueError), match=r"shape|squeeze|dimensions"):
             attempt(torch.rand(1))
+
+
+PRIVATE_OR_NOT = {
+    "private": lambda x: (x * 2).add_(x[0]).relu_(),
+    "read before": lambda x: ((y := x + 1) * 2, y.relu_()),
+    "viewed": lambda x: ((y := x + 1).T, y.relu_()),
+    "viewed by a composite": lambda x: (torch.einsum("ab->ba", y := x + 1), y.mul_(3)),
+    "through composites": lambda x: (
+        torch.einsum("ii->i", (y := x + 1)[:, :3]).zero_(),
+        torch.meshgrid(y[0], y[1], indexing="ij")[0],
+        torch.broadcast_tensors(y, x)[0],
+        y.type_as(x).add_(1).sum_to_size(3, 4),
+        y.mul_(2),
+    ),
+    "through dropout": lambda x: (torch.dropout_(y := x + 1, 0.5, False).relu_(), y),
+    "promoting": lambda x: (x + 1).half().mul(2).add_(x),
+}
+
+
+@pytest.mark.parametrize("name", PRIVATE_OR_NOT)
+def test_only_a_write_that_others_may_see_is_traced_again(name, monkeypatch):
+    if name in ("private", "read before"):
+        monkeypatch.delattr(torch.export.ExportedProgram, "run_decompositions")
+    check(PRIVATE_OR_NOT[name], torch.randn(3, 4), exact=True)

@@ -8,6 +8,7 @@ import torch
 from torch.export import Dim
 
 from support.function_module import Function
+from support.wide_cases import WIDE, calibrated
 
 
 @dataclass(frozen=True)
@@ -75,16 +76,12 @@ def untrained_text(architecture, batch, length, dynamic=False, **options):
 
 
 def untrained(architecture, batch=1, size=224, dynamic=False, **options):
-    """Random weights time the same. The statistics are calibrated, so that nothing underflows."""
+    """Random weights time the same."""
     from transformers import AutoModelForImageClassification
 
     config = _configuration(architecture, **options)
     model = Image(AutoModelForImageClassification.from_config(config))
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.momentum = 1.0
-    with torch.no_grad():
-        model.train()(torch.randn(4, 3, size, size))
+    calibrated(model, (batch, 3, size, size))
     return _image_case(model, batch, size, dynamic)
 
 
@@ -122,6 +119,7 @@ SUITES = {
         "RegNet-Y": partial(untrained, "RegNet"),
         "T5-small encoder, 300": partial(untrained_text, "T5", 1, 300),
     },
+    "wide": {name: lambda make=make: Case(*make()) for name, make in WIDE.items()},
     "unseen": {  # No schedule is tuned or profiled on these.
         "MobileNetV1 at 191": partial(untrained, "MobileNetV1", 1, 191),
         "ResNet-18 at 199": partial(

@@ -142,3 +142,13 @@ def operators(mod):
                 name = call.args[0].name_hint if call.op.name == "relax.call_tir" else call.op.name
                 found.append((name.removeprefix("relax."), str(getattr(call.ty, "dtype", ""))))
     return found
+
+
+def called_kernels(function, *args):
+    lowered = trd.get_pipeline()(translate(function, args))
+    calls = [binding.value for block in lowered["main"].body.blocks for binding in block.bindings]
+    return [
+        call.op.name_hint
+        for call in calls
+        if isinstance(getattr(call, "op", None), tvm.ir.GlobalVar)
+    ]

@@ -11,6 +11,7 @@ from tvm.relax.backend import cpu_generic
 from tvm.target import Target
 
 from ...passes.shapes import ShareShapes
+from ...passes.storage import RoundStorage
 from ...primitives.traits import Traits, legalize
 from ..phases import Phase
 from .attention import RaiseAttention
@@ -45,7 +46,14 @@ def phases(target: Target, lift_params: bool) -> list[Phase]:
                 passes.ToNonDataflow(),
                 passes.RemovePurityChecking(),
                 passes.CallTIRRewrite(),
-                *cpu_generic.finalize_passes(target),
+                passes.StaticPlanBlockMemory(),
+                passes.LowerAllocTensor(),
+                RoundStorage(),
+                passes.KillAfterLastUse(),
+                passes.LowerRuntimeBuiltin(),
+                passes.ComputePrimValue(),
+                passes.VMShapeLower(),
+                passes.AttachGlobalSymbol(),
                 ShareShapes(),
             ],
         ),

@@ -6,8 +6,9 @@ from typing import Any
 
 import tvm
 from tvm import ir, relax, tirx
+from tvm.target import Target
 
-from ...ir.scalar import Scalar
+from ...ir.scalar import Scalar, product
 from ...ir.tags import InPlace, tag_of
 from .graph.lift import Lifter
 from .graph.nodes import Node, Source
@@ -18,6 +19,7 @@ from .kernels.rows import Group, group_rows, write_group
 from .machine import Machine, host_target
 
 _CALL_IN_PLACE = ir.Op.get("relax.call_tir_inplace")
+_MOST_UNOPTIMISED_WORK = 1 << 20  # Elements. Up to this, running takes less time than optimising.
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,9 @@ def _write_kernel(group: Group, plan: Plan, machine: Machine) -> _Call:
     kernel = Kernel(plan, machine)
     write_group(kernel, group)
     root = group.root
-    function, inputs, sizes = kernel.finish([root, *group.flags])
-    buffers = {node: kernel.parameters[node].ty for node in (root, *group.flags)}
+    written = [plan.homes[root][0] if root in plan.homes else root, *group.flags]
+    function, inputs, sizes = kernel.finish(written)
+    buffers = {node: kernel.parameters[node].ty for node in written}
     outputs = {node: relax.TensorType(list(ty.shape), ty.dtype) for node, ty in buffers.items()}
     parts = [plan.anchors.get(root, root), *reversed(group.row_axes)]
     name = "_".join(list(dict.fromkeys(node.name for node in parts))[:3])
@@ -54,12 +57,21 @@ def _fold(calls: dict[Node, _Call], wanted: set[Node]) -> dict[Node, Any]:
     names = {
         node: builder.add_func(call.function, "fold").name_hint for node, call in calls.items()
     }
-    functions = builder.get().functions_items()
-    module = tvm.IRModule(
-        {name: f.with_attr("global_symbol", name.name_hint) for name, f in functions}
-    )
-    with host_target() as target:
-        library = tirx.build(module, target)
+    work: Counter[str] = Counter()
+    for node, name in names.items():
+        work[name] += product(
+            [*node.shape, *getattr(node, "extents", []), *getattr(node, "depth", [])]
+        )
+    kernels = {}
+    for level in (0, 2):
+        functions = {
+            name: f.with_attr("global_symbol", name.name_hint)
+            for name, f in builder.get().functions_items()
+            if (work[name.name_hint] > _MOST_UNOPTIMISED_WORK) == bool(level)
+        }
+        with Target({**host_target().export(), "opt-level": level}) as target:
+            library = functions and tirx.build(tvm.IRModule(functions), target)
+        kernels |= {name.name_hint: library[name.name_hint] for name in functions}
     readers = Counter(operand for call in calls.values() for operand in call.inputs)
     tensors: dict[Node, Any] = {}
     for node, call in calls.items():
@@ -68,7 +80,7 @@ def _fold(calls: dict[Node, _Call], wanted: set[Node]) -> dict[Node, Any]:
         arguments = [
             x.expression.value if isinstance(x, Source) else tensors[x] for x in call.inputs
         ]
-        library[names[node]](*arguments, tensors[node])
+        kernels[names[node]](*arguments, tensors[node])
         readers.subtract(call.inputs)
         for operand in call.inputs:
             if not readers[operand] and operand not in wanted:
@@ -181,7 +193,11 @@ class _Lowering:
     def _call(self, call: _Call, values: dict[Node, Any]) -> list[Any]:
         """The bindings that run a kernel. Its outputs are added to `values`."""
         callee, types = self.builder.add_func(call.function, call.name), list(call.outputs.values())
-        result = relax.call_tir(callee, [*(values[x] for x in call.inputs), *call.sizes], types)
+        arguments = [*(values[x] for x in call.inputs), *call.sizes]
+        if begun := [values[x] for x in call.outputs if x in values]:  # A concatenation.
+            result = relax.call_tir_inplace(callee, [*arguments, *begun], len(arguments), types)
+        else:
+            result = relax.call_tir(callee, arguments, types)
         values.update({node: relax.DataflowVar(call.name, ty) for node, ty in call.outputs.items()})
         if len(types) == 1:
             return [relax.VarBinding(values[node], result) for node in call.outputs]

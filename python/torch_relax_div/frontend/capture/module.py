@@ -19,6 +19,7 @@ from ...dtypes import tvm_name
 from ...runtime.signature import Dimension, Input, Signature, leaves_by_path
 from .layouts import LayoutCalls, input_layouts, reads_memory
 from .program import TRANSLATION_LOCK, Program
+from .recurrent import shapes_at_once
 from .small_sizes import Assumption, watching_sizes
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -65,6 +66,7 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
+@shapes_at_once()
 def _trace(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any], shapes: Any) -> Export:
     with watching_sizes() as assumptions:
         exported = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)

@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ...errors import TranslationError
 from .guards import saved_guards, user_inputs
+from .private_writes import is_hidden_view, without_private_writes
 from .probe import call_nodes, recorded, with_eager_dtypes
 from .writes import mend_writes, require_fitting_writes
 
@@ -169,12 +170,15 @@ def _has_subclasses(exported: ExportedProgram) -> bool:
     return any(_is_subclass(x.meta.get("val")) for x in exported.graph.find_nodes(op="placeholder"))
 
 
-def _hidden_writes(graph_module: fx.GraphModule) -> dict[Any, Any]:
-    """Functionalisation sees what `instance_norm` writes only in its decomposition."""
-    operator = aten.instance_norm.default
-    if any(node.target is operator and mutates(node) for node in call_nodes(graph_module)):
-        return {operator: torch.export.default_decompositions()[operator]}
-    return {}
+def _hidden_effects(graph_module: fx.GraphModule) -> dict[Any, Any]:
+    """Functionalisation sees these writes and views only in the operators' decompositions."""
+    mode = _fake_mode(graph_module)
+    return {
+        node.target: torch.export.default_decompositions()[node.target]  # type: ignore[index]
+        for node in call_nodes(graph_module)
+        if (node.target is aten.instance_norm.default and mutates(node))
+        or is_hidden_view(node, mode)
+    }
 
 
 def _fake_mode(graph_module: fx.GraphModule) -> FakeTensorMode:
@@ -191,7 +195,7 @@ def _functionalised(exported: ExportedProgram) -> ExportedProgram:
     with warnings.catch_warnings(), tracing(None), keeping_copies:
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch warns itself.
         try:
-            return exported.run_decompositions(_hidden_writes(exported.graph_module))
+            return exported.run_decompositions(_hidden_effects(exported.graph_module))
         except AssertionError as error:
             if "expected compiled_fn" not in str(error):
                 raise
@@ -216,14 +220,15 @@ def capture(exported: ExportedProgram) -> Program:
     dtype = _recorded_default_dtype(exported.graph_module)
     examples, original = leaves(exported.example_inputs or ()), exported.graph_module
     guards = saved_guards(exported, _fake_mode(exported.graph_module).shape_env)
-    if not _is_functional(exported.graph_module) or _has_subclasses(exported):
+    graph_module = original if _is_functional(original) else without_private_writes(original)
+    if not _is_functional(graph_module) or _has_subclasses(exported):
         require_fitting_writes(original)
         with default_dtype(dtype):
             exported = _functionalised(exported)
-        mend_writes(original, exported.graph_module)
+        mend_writes(original, graph_module := exported.graph_module)
 
     with default_dtype(dtype):
-        graph_module = with_eager_dtypes(exported.graph_module, _fake_mode(exported.graph_module))
+        graph_module = with_eager_dtypes(graph_module, _fake_mode(exported.graph_module))
 
     signature = exported.graph_signature
     tensors = {**exported.state_dict, **exported.constants}

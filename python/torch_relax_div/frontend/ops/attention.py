@@ -69,7 +69,7 @@ def attention(
     if is_symbolic(scale):
         query, scale = t.binary(R.multiply, query, scale), 1
     bias = None if mask is None else _bias(t, mask, dtype_of(query), batch, shape_of(key)[2])
-    if t.writes_out_attention:
+    if t.writes_out:
         return t.reshape(
             written_out(t, query, key, value, bias, scale, is_causal), t.result_shape()
         )

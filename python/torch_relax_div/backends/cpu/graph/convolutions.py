@@ -8,8 +8,10 @@ from ....ir.windows import is_inside, tap
 from . import winograd
 from .builder import Graph
 from .dots import DotProduct
-from .nodes import Access, Contraction, Map, Node, Reader, Reduce, is_unit, value_dtype
-from .products import ACCUMULATORS, choose_tile, pack, sum_of_products
+from .nodes import Access, Contraction, Map, Node, Reader, Reduce, is_unit, typical, value_dtype
+from .products import ACCUMULATORS, choose_tile, is_packed_by_tasks, pack, sum_of_products
+
+_FEW_CHANNELS = 4  # An image of so few is not worth turning.
 
 
 def _padded(image: Node, before: list[int]) -> Callable[[Reader, list[Scalar]], Scalar]:
@@ -31,15 +33,15 @@ def _padded_sizes(image: Node, padding: list[int]) -> list[Size]:
     return [n + before + after for n, before, after in zip(sizes, padding, padding[len(sizes) :])]
 
 
-def _staged(graph: Graph, image: Node, padding: list[int]) -> Node:
-    """The image, padded, with the channels of a pixel next to each other."""
+def _staged(graph: Graph, image: Node, padding: list[int], may_stay: bool = False) -> Node:
+    """The image, padded, with the channels of a pixel next to each other unless it `may_stay`."""
     rank = len(image.shape)
-    is_ready = image.long_axes[-1:] == [1] or is_unit(image.shape[1])
+    is_ready = image.long_axes[-1:] == [1] or is_unit(image.shape[1]) or may_stay
     if is_ready and not any(padding):
         return image
     shape = [*image.shape[:2], *_padded_sizes(image, padding)]
     staged = Map("pad", shape, image.dtype, _padded(image, padding[: rank - 2]))
-    staged.order, staged.is_view = _channels_last(rank), False
+    staged.order, staged.is_view = image.order if may_stay else _channels_last(rank), False
     return graph.add(staged)
 
 
@@ -73,24 +75,38 @@ def convolution(
     if groups == 1 and {*strides, *dilation} == {1} and winograd.suits(weight, shape):
         image = _staged(graph, image, [0] * len(padding))
         direct = _direct(graph, image, weight, padding, source, shape, dtype)
-        return graph.add(winograd.with_shortcut(graph, direct, image, weight, padding[:2]))
-    staged = graph.once((image, *padding), lambda: _staged(graph, image, padding))
-    rows, depth = [shape[0], *shape[2:]], [*window, inputs]
+        return graph.add(
+            winograd.with_transforms(graph, direct, image, weight, padding[: len(window)])
+        )
+    staged = graph.once(
+        (image, *padding),
+        lambda: _staged(graph, image, padding, typical(image.shape[1]) <= _FEW_CHANNELS),
+    )
+    rows = [shape[0], *shape[2:]]
     tile = choose_tile(graph, weight, dtype, product(rows), outputs)
+    # A weight that is packed on every call keeps its own order, which is quickest to read.
+    at = len(window) * weight.is_constant
+    depth = [*window[:at], inputs, *window[at:]]
+
+    def taps(step: list[Scalar]) -> list[Scalar]:
+        return [*step[:at], *step[at + 1 :]]
 
     def weight_position(group: list[Scalar], step: list[Scalar], column: Scalar) -> list[Scalar]:
-        return [group[0] * outputs + column, step[-1], *step[:-1]]
+        return [group[0] * outputs + column, step[at], *taps(step)]
 
     packed = graph.once(
         (weight, groups, tile.columns),
         lambda: pack(graph, weight, [groups], depth, outputs, tile, weight_position),
     )
+
+    def left(group: list[Scalar], row: list[Scalar], step: list[Scalar]) -> list[Scalar]:
+        return [row[0], group[0] * inputs + step[at], *source(row[1:], taps(step))]
+
     node = Contraction(
-        "conv", shape, dtype, [groups], rows, outputs, depth, tile, staged, packed,
-        lambda group, row, step: [row[0], group[0] * inputs + step[-1], *source(row[1:], step)],
+        "conv", shape, dtype, [groups], rows, outputs, depth, tile, staged, packed, left,
         lambda group: group,
         lambda group, row, column: [row[0], group[0] * outputs + column, *row[1:]],
-        slides=True,
+        slides=True, packs=is_packed_by_tasks(graph, packed),
     )  # fmt: skip
     node.order = _channels_last(len(shape))
     return graph.add(node)

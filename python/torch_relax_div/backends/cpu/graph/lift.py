@@ -20,8 +20,11 @@ from ..machine import Machine
 from .attention import attention
 from .builder import Graph
 from .convolutions import convolution
+from .joins import MOST_JOINED, concatenation
 from .nodes import Map, Node, Reduce, typical
+from .pooling import is_plain_pooling, max_pool
 from .products import ACCUMULATORS, matmul
+from .recurrence import recurrence
 from .stages import Stage, stages
 
 _SHORTEST_SHARED_REDUCTION = 1 << 17
@@ -33,7 +36,13 @@ CONTRACTIONS: dict[str, Callable[..., Node | None]] = {
     "relax.nn.conv2d": convolution,
     "relax.nn.conv3d": convolution,
 }
-_NODES = {**CONTRACTIONS, f"relax.{NAMESPACE}.attention": attention}
+_POOLS = [f"relax.nn.max_pool{rank}d" for rank in (1, 2, 3)]
+_NODES = {
+    **CONTRACTIONS,
+    **dict.fromkeys(_POOLS, max_pool),
+    f"relax.{NAMESPACE}.attention": attention,
+    f"relax.{NAMESPACE}.recurrence": recurrence,
+}
 
 
 def _keep_product(e: Lowering, call: Any, *operands: Any) -> Any:
@@ -42,9 +51,25 @@ def _keep_product(e: Lowering, call: Any, *operands: Any) -> Any:
     return e.keep(call) if len(dtypes) == 1 and dtypes <= set(ACCUMULATORS) else None
 
 
+def _is_plain_concatenation(call: Any) -> bool:
+    parts = call.args[0].fields if isinstance(call.args[0], relax.Tuple) else []
+    return (
+        1 < len(parts) <= MOST_JOINED
+        and call.attrs.axis is not None
+        and all(map(is_known_tensor, parts))
+    )
+
+
+def _keep_if(is_plain: Callable[[Any], bool]) -> Callable[..., Any]:
+    return lambda e, call, *_: e.keep(call) if is_plain(call) else None
+
+
 # The other operators are read from their kernels.
 KEPT = {
     "relax.reshape": Lowering.keep,
+    f"relax.{NAMESPACE}.recurrence": Lowering.keep,
+    "relax.concat": _keep_if(_is_plain_concatenation),
+    **dict.fromkeys(_POOLS, _keep_if(is_plain_pooling)),
     **dict.fromkeys(CONTRACTIONS, _keep_product),
     **dict.fromkeys(("relax.nn.attention", "relax.nn.attention_bias"), lower_attention),
 }
@@ -89,6 +114,9 @@ class Lifter(Graph):
             source, shape = self.node(call.args[0]), shape_of(binding.var)
             key = source, tvm_ffi.StructuralKey(binding.var.ty)
             node = self.once(key, partial(self.reshape, source, shape))
+        elif call.op.name == "relax.concat" and _is_plain_concatenation(call):
+            parts, result = list(map(self.node, call.args[0].fields)), binding.var
+            node = concatenation(self, parts, call.attrs, shape_of(result), str(result.ty.dtype))
         elif call.op.name in _NODES and all(map(is_known_tensor, call.args)):
             operands = [self.node(argument) for argument in call.args]
             result = shape_of(binding.var), str(binding.var.ty.dtype)

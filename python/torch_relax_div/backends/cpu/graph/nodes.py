@@ -36,12 +36,15 @@ def same_size(a: Size, b: Size) -> bool:
     return tvm_ffi.structural_equal(index(a), index(b))
 
 
-def typical(size: Size) -> int:
-    """A size for weighing choices. The stand-in for a dynamic one favours no tile."""
+def typical(size: Size, each: int = 192) -> int:
+    """A size for weighing choices, if `each` dynamic one is that. The default favours no tile."""
     if isinstance(size, int):
         return size
-    guess = static(sym.Analyzer().simplify(rewrite(size, ir.Var, lambda _: index(192))))
-    return max(guess, 1) if isinstance(guess, int) else 192
+    for value in (each, each << 10):  # A length may be what long strides leave of an input's.
+        guess = static(sym.Analyzer().simplify(rewrite(size, ir.Var, lambda _: index(value))))
+        if isinstance(guess, int) and guess > min(each // 2, 8):
+            return guess
+    return max(guess, 1) if isinstance(guess, int) else each
 
 
 def variables(expression: Any) -> set[Scalar]:
@@ -120,6 +123,7 @@ class Map(Node):
 
     element: Element
     is_reshape: bool = False
+    join: Any = field(default=None, kw_only=True)  # The `Join` of a concatenation.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -205,7 +209,7 @@ class Reduce(Map):
     extents: list[Size] = field(default_factory=list)
     combine: Any = tirx.Add
     initial: Scalar = None  # The neutral element of `combine`.
-    shortcut: Element | None = None  # A quicker way to a result, which holds if it is finite.
+    winograd: Any = None  # A `Winograd`, if that gives most of its results.
 
     def __post_init__(self) -> None:
         Node.__post_init__(self)
@@ -248,17 +252,25 @@ class Contraction(Node):
     slides: bool = False  # Neighbouring rows read overlapping windows.
     narrow: Any = None  # A `NarrowWeight`, if `packed` is its words.
     dot: Any = None  # The `Dot` that multiplies those words as they are.
+    packs: bool = False  # Whether each task makes its own panel of `packed`.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         operands = self.left, self.packed, *(self.narrow.parameters if self.narrow else ())
+        if self.packs:
+            operands = self.left, *(access.operand for access in self.packed.accesses)
         self.accesses = [Access(x, needs_memory=True) for x in operands]
         self.is_constant = self.left.is_constant and self.packed.is_constant
 
     @property
     def expands(self) -> bool:
-        """Whether each panel is widened before tiles use it."""
-        return bool(self.narrow and not self.dot)
+        """Whether each panel is made, or widened, just before tiles use it."""
+        return self.packs or bool(self.narrow and not self.dot)
+
+
+def is_anchor(node: Node) -> bool:
+    """Whether a node has loops of its own that an elementwise epilogue can ride on."""
+    return isinstance(node, Contraction) or (isinstance(node, Reduce) and node.slides)
 
 
 def reshaped(

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from .nodes import Contraction, Map, Node, Reduce, Source, is_unit, same_size
+from .joins import house_parts
+from .nodes import Map, Node, Source, is_anchor, is_unit, same_size
 
 _LIGHT_COST = 6  # So cheap that computing it again beats storing it.
 _LARGEST_KERNEL_COST = 600  # Longer expressions take TVM too long to simplify.
@@ -22,11 +23,6 @@ class _Use:
     repeats: bool = False
 
 
-def is_anchor(node: Node) -> bool:
-    """Whether a node has loops of its own that an elementwise epilogue can ride on."""
-    return isinstance(node, Contraction) or (isinstance(node, Reduce) and node.slides)
-
-
 class Plan:
     def __init__(self, nodes: list[Node], exported: Iterable[Node]):
         """`exported` nodes are read from outside the graph, in row-major order."""
@@ -38,6 +34,7 @@ class Plan:
             operands = (access.operand for access in node.accesses)
             node.is_constant &= node not in self.exported and all(x.is_constant for x in operands)
         self._flat_readers: dict[Node, set[Node]] = {}  # Of the maps whose order is free.
+        self.homes = house_parts(nodes, self.exported)
         self._light = self._light_nodes(nodes)
         self._place(nodes)
         for node in self.exported:
@@ -56,6 +53,10 @@ class Plan:
             ):
                 _copy_order(anchors[0], node)
 
+    def is_whole(self, node: Node) -> bool:
+        """Whether it is a concatenation that needs no kernel."""
+        return node in self.homes and isinstance(node, Map) and node.join is not None
+
     @staticmethod
     def _light_nodes(nodes: list[Node]) -> set[Node]:
         costs: dict[Node, int] = {}
@@ -70,7 +71,7 @@ class Plan:
 
     def _place(self, nodes: list[Node]) -> None:
         uses: dict[Node, set[_Use]] = defaultdict(set)
-        in_memory = set(self.exported)
+        in_memory = {*self.exported, *self.homes}
         kernel_costs: dict[Node, int] = defaultdict(int)
         depths: dict[Node, int] = defaultdict(int)
         for node in reversed(nodes):

@@ -30,7 +30,6 @@ from .nodes import (
     Tile,
     is_unit,
     typical,
-    value_dtype,
 )
 from .weights import narrow_weight
 
@@ -97,12 +96,8 @@ def pack(
     def element(reader: Reader, at: list[Scalar]) -> Scalar:
         *outer, panel, step, lane = at
         column = panel * tile.columns + lane
-
-        def read() -> Scalar:
-            return reader.read(right, locate(outer, unravel(step, depth), column))
-
-        zero = literal(0, value_dtype(right.dtype))
-        return reader.choose(column < columns, read, lambda: zero) if is_ragged else read()
+        column = tirx.min(column, index(columns) - 1) if is_ragged else column
+        return reader.read(right, locate(outer, unravel(step, depth), column))
 
     shape = [*batch, ceil_div(columns, tile.columns), product(depth), tile.columns]
     packed = Map("pack", shape, right.dtype, element)
@@ -112,6 +107,12 @@ def pack(
         for a in packed.accesses
     ]
     return graph.add(packed)
+
+
+def is_packed_by_tasks(graph: Graph, packed: Node) -> bool:
+    """A large operand that changes is packed a panel at a time, and never goes back to memory."""
+    is_large = typical(product(packed.shape[-3:])) * 4 > graph.machine.cache_bytes // 4
+    return is_large and not packed.is_constant and isinstance(packed.shape[-2], int)
 
 
 def _broadcast(position: list[Scalar], shape: list[Size]) -> list[Scalar]:
@@ -186,7 +187,7 @@ def matmul(
         Contraction(
             "matmul", shape, dtype, batch, rows, columns, [depth], tile, a, packed,
             left_position, right_batch, lambda outer, row, column: [*outer, *row, column],
-            narrow=narrow, dot=dot,
+            narrow=narrow, dot=dot, packs=is_packed_by_tasks(graph, packed),
         )
     )  # fmt: skip
     return dots.finished(node, len(shape) - 1) if dots else node

@@ -33,6 +33,7 @@ def attach_flags(
                 position + 1 : min(needed_at.get(flag, len(nodes)), position + _REACH)
             ]:
                 is_elementwise = type(host) is Map and is_alone(host) and host not in plan.anchors
+                is_elementwise &= host not in plan.homes
                 if (
                     is_elementwise
                     and _same_domain(flag, host)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tvm import DataType, ir, tirx
 
-from ....ir.code import Buffer, load
+from ....ir.code import Buffer, buffer, load
 from ....ir.function import collect, substitute
 from ....ir.intrinsics import IS_NAN
 from ....ir.scalar import (
@@ -22,13 +22,12 @@ from ....ir.scalar import (
 )
 from ..graph.nodes import Contraction, Node, is_unit
 from ..graph.weights import UNROLLED
-from ..llvm.statements import free_registers, prefetch
 from ..microkernels import Dot, packed_word
 from .kernel import Kernel, from_storage
-from .nest import Loop, Vector, cover, merge_loops, outer_loops, split_loops, summed_in_blocks
-from .panels import expand_panel, stream_panels
+from .nest import Loop, Vector, cover, merge_loops, outer_loops, split_loops
+from .panels import expand_panel, pack_panel, stream_panels
+from .tile import Operands, copy_tile, fetch_next_panel, multiply_tile
 
-_CACHE_LINE = 64
 _FEWEST_TURNS = 6  # Of one row's streams, for the threads to share.
 _MOST_STREAMED = 8  # Vectors at a time.
 _SHARES = 256  # Of the panels. The threads' equal parts of them are then nearly equal in work.
@@ -91,6 +90,8 @@ def _terms(kernel: Kernel, root: Node, node: Contraction, dot: Dot | None) -> _T
 
     depth = [*node.depth[:-1], node.depth[-1] // dot.steps] if dot else node.depth
 
+    in_order = buffer([product(depth)], node.dtype)  # Its offset keeps loops in the panels' order.
+
     def left_at(step: list[Scalar]) -> Scalar:
         return kernel.value(lambda: kernel.read(node.left, node.left_position(batch, row, step)))
 
@@ -98,7 +99,7 @@ def _terms(kernel: Kernel, root: Node, node: Contraction, dot: Dot | None) -> _T
         if dot:  # LLVM reads the word at once.
             parts = [left_at([*step[:-1], step[-1] * dot.steps + n]) for n in range(dot.steps)]
         left = packed_word(parts, dot.left) if dot else left_at(step).astype(node.dtype)
-        return [left, load(kernel.memory(node.packed), [kernel.simplify(ravel(step, depth))])]
+        return [left, load(in_order, [kernel.simplify(ravel(step, depth))])]
 
     groups, built = split_loops(kernel, depth, build)
     steps, built = merge_loops(kernel, [loop for group in groups for loop in group], built)
@@ -118,51 +119,37 @@ def _multiply(
     panel: Scalar,
     turn: Scalar,
     expanded: Buffer | None,
+    source: tuple[Buffer, Scalar] | None,
 ) -> Buffer:
-    """Accumulates one tile. `turn` counts the tiles that have used this panel before."""
+    """Accumulates one tile. `turn` counts the tiles that have used this panel before.
+
+    `source` is where an `expanded` panel came from, if the next lies right after it.
+    """
     code, tile = kernel.code, node.tile
     if expanded is None:
         at = [*node.packed_batch(batch), panel, index(0), index(0)]
         (packed, start), dtype = kernel.locate(node.packed, at), node.packed.dtype
+        source = (packed, start) if _is_streamed(kernel, node) else None
     else:
-        packed, start, dtype = expanded, index(0), node.dtype
-    code.emit(free_registers(kernel.machine))  # The epilogue's constants would crowd out the tile.
-    totals = code.scratch([tile.rows * tile.columns], node.dtype)
-    slots = range(0, tile.rows * tile.columns, tile.lanes)
+        packed, start = expanded, index(0)
+        dtype = node.packed.dtype if node.packs else node.dtype
 
-    def accumulate(steps: list[Scalar]) -> None:
+    def right(place: Scalar) -> Scalar:
+        stored = load(packed, [start + place])
+        return stored if node.dot else from_storage(stored, dtype).astype(node.dtype)
+
+    def operands(steps: list[Scalar]) -> Operands:
         known = {loop.variable: step for loop, step in zip(terms.steps, steps)}
         left, step = substitute([terms.left, terms.step], known)
-        if expanded is None and _is_streamed(kernel, node):
-            # The first tiles to use a panel each fetch a part of the next.
-            line = _CACHE_LINE // DataType(node.packed.dtype).itemsize
-            depth, parts = node.packed.shape[-2], ceil_div(tile.columns, line)
-            ahead = depth * tile.columns + (minimum(turn, parts - 1) * depth + step) * line
-            code.emit(prefetch(packed, start + ahead))
-        for r, row in enumerate(rows):
-            factor = code.bind(substitute(left, terms.at(batch, row)))
-            for column in range(0, tile.columns, tile.lanes):
-                with Vector(code, tile.lanes).lanes() as lane:
-                    right = load(packed, [start + step * tile.columns + column + lane])
-                    total = load(totals, place := [r * tile.columns + column + lane])
-                    if node.dot:
-                        total = node.dot.add(total, factor, right)
-                    else:
-                        total += factor * from_storage(right, dtype).astype(node.dtype)
-                    code.store(totals, place, total)
+        if source:
+            fetch_next_panel(code, *source, node.packed.shape[-2:], step, turn)
+        lefts = [substitute(left, terms.at(batch, row)) for row in rows]
+        return lefts, lambda column: right(step * tile.columns + column)
 
     extents = [loop.extent for loop in terms.steps]
-    with summed_in_blocks(code, totals, tile.lanes, extents) as (block, locate):
-        for slot in slots:
-            with Vector(code, tile.lanes).lanes() as lane:
-                code.store(totals, [slot + lane], tirx.const(0, node.dtype))
-        with code.grid(block) as steps:
-            accumulate(locate(steps))
-    # The epilogue may index the tile in loops. A copy lets the accumulators stay in registers.
-    spilled = code.scratch([tile.rows * tile.columns], node.dtype)
-    for slot in slots:
-        with Vector(code, tile.lanes).lanes() as lane:
-            code.store(spilled, [slot + lane], load(totals, [slot + lane]))
+    totals = multiply_tile(kernel, tile, node.dtype, extents, operands, node.dot)
+    spilled = code.scratch([tile.rows * tile.columns], node.dtype)  # The epilogue may have loops.
+    copy_tile(code, tile, totals, spilled, 0, tile.columns)
     return spilled
 
 
@@ -210,7 +197,11 @@ def _write_tiles(kernel: Kernel, node: Contraction, terms: _Terms) -> None:
     extents = [*node.batch, blocks, panels, shared]
     with outer_loops(code, extents, kernel.takes_threads(work)) as task:
         *batch, block_index, panel, task_turn = task
-        expanded = expand_panel(kernel, node, panel) if node.expands else None
+        expanded, source = None, None
+        if node.packs:
+            expanded, source = pack_panel(kernel, node, [*node.packed_batch(batch), panel])
+        elif node.expands:
+            expanded = expand_panel(kernel, node, panel)
         with code.loop(own) as own_turn:
             turn = task_turn + own_turn
             first = (block_index * block + turn) * tile.rows
@@ -220,7 +211,7 @@ def _write_tiles(kernel: Kernel, node: Contraction, terms: _Terms) -> None:
                     minimum(first + r, height - 1) if is_ragged and r else first + r
                     for r in range(tile.rows)
                 ]
-                totals = _multiply(kernel, node, terms, batch, rows, panel, turn, expanded)
+                totals = _multiply(kernel, node, terms, batch, rows, panel, turn, expanded, source)
                 is_fixed = _is_even(node) or is_unit(panels)
                 with (
                     code.loop(tile.rows, how if is_fixed else tirx.ForKind.SERIAL) as r,

@@ -9,7 +9,7 @@ from tvm import ir, sym, tirx
 
 from ....ir.code import Buffer, Code, Statement, buffer, load
 from ....ir.function import SCHEDULED, prim_func
-from ....ir.scalar import Scalar, Size, index, like, literal, scope, share, to_bits
+from ....ir.scalar import Scalar, Size, index, like, literal, replaced, scope, share, to_bits
 from ..graph.nodes import Map, Node, Source, is_unit, reshaped
 from ..graph.plan import Plan
 from ..llvm.statements import imported
@@ -51,6 +51,7 @@ class Kernel:
         self._flat: dict[Node, Buffer] = {}
         self._cases: list[tuple[Scalar, list[Statement], Statement, list[Buffer]]] = []
         self._prologue: list[Statement] = []
+        self._starts: dict[int, Scalar] = {}
         self._known: list[dict[Any, Scalar]] = []
 
     def axis(self, extent: Size) -> Scalar:
@@ -102,8 +103,15 @@ class Kernel:
         return self._flat[node]
 
     def locate(self, node: Node, position: Sequence[Scalar]) -> tuple[Buffer, Scalar]:
+        if node in self.plan.homes:
+            node, axis, start = self.plan.homes[node]
+            position = replaced(position, axis, position[axis] + self._start(start))
         storage, skipped = self.local[node] if node in self.local else (self.memory(node), [])
         return storage, self.simplify(node.offset(position, skipped))
+
+    def _start(self, start: int) -> Scalar:
+        """It is an argument, so that equal layers that write to different places share a kernel."""
+        return self._starts.setdefault(start, tirx.Var("start", "int64"))
 
     def value(self, build: Callable[[], Scalar]) -> Scalar:
         """The expression that `build` makes, with each inlined element computed once."""
@@ -169,4 +177,5 @@ class Kernel:
                 whole.emit(tirx.stmt_seq(*prologue, imported(body, tensors, workspaces)))
         buffers = list(inputs.values()), [self.parameters[node] for node in outputs]
         function, sizes = prim_func(*buffers, whole.finish(), SCHEDULED)
-        return function, list(inputs), sizes
+        starts = {variable: index(start) for start, variable in self._starts.items()}
+        return function, list(inputs), [starts.get(size, size) for size in sizes]

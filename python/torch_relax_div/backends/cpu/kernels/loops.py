@@ -1,8 +1,7 @@
 """Threaded vector loops for maps and reductions."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,9 +16,7 @@ from ....ir.scalar import (
     ceil_div,
     index,
     like,
-    literal,
     minimum,
-    negate,
     product,
     share,
 )
@@ -36,11 +33,13 @@ from .nest import (
     stride,
     summed_in_blocks,
     vector_width,
+    window_loops,
 )
+from .turns import find_turn
 
 _CHUNK = 2048  # The elements of a long row that make one task.
 _ENOUGH_TASKS = 16
-_MOST_UNROLLED_TAPS = 9
+_SHORT_BODY = 8
 _ACCUMULATORS = 4  # Independent vectors, which hide the latency of an addition.
 
 
@@ -106,9 +105,11 @@ def _write_elementwise(
     cost = 1 + len(collect(built, (ir.TensorLoad, tirx.Let))) + 4 * len(collect(built, ir.Call))
     flags = [kernel.memory(flag) for flag in kernel.flags]
 
-    def body(vector: Vector, values: Values) -> None:
+    lanes = kernel.machine.lanes()
+
+    def store(vector: Vector, values: Values, terms: Any = built) -> None:
         with vector.lanes() as lane:
-            pairs = list(substitute(built, values(lane)))
+            pairs = list(substitute(terms, values(lane)))
             for target, value in zip(pairs[::2], pairs[1::2]):
                 if any(map(target.source.same_as, flags)):
                     with kernel.code.when(value > 0):
@@ -116,8 +117,11 @@ def _write_elementwise(
                 else:
                     kernel.code.store(target.source, list(target.indices), value)
 
+    body: Body = store
+    if turn := find_turn(loops, built, lanes):
+        loops, body = turn.loops, partial(turn.write, store, is_unrolled=cost < _SHORT_BODY)
     parallel = parallel and kernel.takes_threads(product(extents) * cost // 2)
-    _spatial_loops(kernel, loops, parallel, body, kernel.machine.lanes())
+    _spatial_loops(kernel, loops, parallel, body, lanes)
 
 
 def _flag_term(kernel: Kernel, flag: Reduce, step: list[Scalar]) -> list[Scalar]:
@@ -164,7 +168,6 @@ class Reduction:
     update: Scalar
     target: Scalar
     result: Scalar
-    shortcut: list[Scalar]  # One value, or none.
     is_along_steps: bool  # Whether vectors run along the reduced axis or along the output.
 
 
@@ -178,11 +181,10 @@ def analyse_reduction(
         at, step = position(indices), indices[len(extents) :]
         update = kernel.value(lambda: node.combine(total, node.element(kernel, [*at, *step])))
         storage, offset, result = kernel.result(root, node, at, total)
-        shortcut = [kernel.value(partial(node.shortcut, kernel, at))] if node.shortcut else []
-        return [update, load(storage, [offset]), result, *shortcut]
+        return [update, load(storage, [offset]), result]
 
     groups, built = split_loops(kernel, [*extents, *node.extents], build)
-    update, target, result, *shortcut = built
+    update, target, result = built
     spatial = [loop for group in groups[: len(extents)] for loop in group]
     steps = [loop for group in groups[len(extents) :] for loop in group]
 
@@ -200,7 +202,7 @@ def analyse_reduction(
     is_along_steps = (
         is_long and not node.slides and (not spatial or weight(steps[-1]) > weight(spatial[-1]))
     )
-    return Reduction(spatial, steps, total, update, target, result, shortcut, is_along_steps)
+    return Reduction(spatial, steps, total, update, target, result, is_along_steps)
 
 
 def _blocks(code: Code, node: Reduce, totals: Buffer, extents: list[Size]) -> Any:
@@ -242,20 +244,6 @@ def _reduce_along_steps(
     code.store(target.source, list(target.indices), result)
 
 
-@contextmanager
-def _window_loops(code: Code, extents: list[Size], node: Reduce) -> Iterator[list[Scalar]]:
-    """Unrolls a small window, so that its bounds are tested once for all channels of a pixel."""
-    with ExitStack() as stack:
-        indices = []
-        for level, extent in enumerate(extents):
-            taps = product(extents[level:])
-            is_small = isinstance(taps, int) and taps <= _MOST_UNROLLED_TAPS
-            is_unrolled = node.slides and is_small and not node.shortcut
-            how = tirx.ForKind.UNROLLED if is_unrolled else tirx.ForKind.SERIAL
-            indices.append(stack.enter_context(code.loop(extent, how)))
-        yield indices
-
-
 def write_reduction(
     kernel: Kernel, root: Node, node: Reduce, fixed: dict[int, Scalar], parallel: bool
 ) -> None:
@@ -271,28 +259,18 @@ def write_reduction(
             )
         return
 
-    def accumulate(vector: Vector, values: Values, totals: Buffer) -> None:
+    def body(vector: Vector, values: Values) -> None:
+        totals = code.scratch([vector.width], node.dtype)
         with _blocks(code, node, totals, [loop.extent for loop in r.steps]) as (block, locate):
             with vector.lanes() as lane:
                 code.store(totals, [lane], node.initial)
-            with _window_loops(code, block, node) as steps, vector.lanes() as lane:
+            with (
+                window_loops(code, block) if node.slides else code.grid(block) as steps,
+                vector.lanes() as lane,
+            ):
                 at = {loop.variable: step for loop, step in zip(r.steps, locate(steps))}
                 at |= {**values(lane), r.total: load(totals, [lane])}
                 code.store(totals, [lane], substitute(r.update, at))
-
-    def body(vector: Vector, values: Values) -> None:
-        totals = code.scratch([vector.width], node.dtype)
-        if r.shortcut:
-            has_failed = code.cell(literal(0, "uint8"))
-            with vector.lanes() as lane:
-                quick = code.bind(substitute(r.shortcut[0], values(lane)))
-                code.store(totals, [lane], quick)
-                with code.when(negate(tirx.abs(quick) < like(quick, math.inf))):
-                    has_failed.set(literal(1, "uint8"))
-            with code.when(has_failed.value > 0):
-                accumulate(vector, values, totals)
-        else:
-            accumulate(vector, values, totals)
         with vector.lanes() as lane:
             target, result = substitute(
                 [r.target, r.result], {**values(lane), r.total: load(totals, [lane])}

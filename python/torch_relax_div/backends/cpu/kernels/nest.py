@@ -1,7 +1,7 @@
 """Chooses loops for expressions over index variables, and writes vector loops."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,7 @@ from ..graph.nodes import is_unit, same_size, variables
 from .kernel import Kernel
 
 _LONGEST_BLOCK = 1024  # The terms that are added up in float32.
+_MOST_UNROLLED_TAPS = 9
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,19 @@ def summed_in_blocks(
                     earlier = select(block > 0, load(wide, at), 0)
                     code.store(wide, at, earlier + load(totals, at).astype("float64"))
                     code.store(totals, at, load(wide, at).astype("float32"))
+
+
+@contextmanager
+def window_loops(code: Code, extents: Sequence[Size]) -> Iterator[list[Scalar]]:
+    """Unrolls a small window, so that its bounds are tested once for all channels of a pixel."""
+    with ExitStack() as stack:
+        indices = []
+        for level, extent in enumerate(extents):
+            taps = product(extents[level:])
+            is_small = isinstance(taps, int) and taps <= _MOST_UNROLLED_TAPS
+            how = tirx.ForKind.UNROLLED if is_small else tirx.ForKind.SERIAL
+            indices.append(stack.enter_context(code.loop(extent, how)))
+        yield indices
 
 
 def _is_short(terms: Size) -> bool:

@@ -1,17 +1,19 @@
-"""Reads panels of a constant weight from end to end, whatever its format."""
+"""Reads panels of a weight from end to end, whatever its format."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import Any
 
-from tvm import DataType, tirx
+from tvm import DataType, ir, tirx
 
 from ....ir.code import Buffer, Code, buffer, load
-from ....ir.scalar import Scalar, index, literal
-from ..graph.nodes import Contraction, Node
+from ....ir.function import collect
+from ....ir.scalar import Scalar, index, literal, product
+from ..graph.nodes import Contraction, Node, same_size
 from ..graph.weights import UNROLLED, Format, NarrowWeight
 from ..llvm.statements import prefetch
-from .kernel import Kernel, from_storage
+from .kernel import Kernel, from_storage, storage_dtype
+from .loops import write_map
 from .nest import Vector, summed_in_blocks
 
 _CACHE_LINE = 64
@@ -63,13 +65,39 @@ def _columns(code: Code, node: Contraction) -> Iterator[Scalar]:
             yield start + lane
 
 
+def _room(kernel: Kernel, size: int, dtype: str) -> Buffer:
+    if size <= _LARGEST_STACK_PANEL:
+        return kernel.code.scratch([size], dtype)
+    kernel.workspaces.append(room := buffer([size], dtype, "panel"))
+    return room
+
+
+def pack_panel(kernel: Kernel, node: Contraction, at: list[Scalar]) -> tuple[Buffer, Any]:
+    """Also the place that it is read from, if the panels lie there one after another."""
+    packed: Any = node.packed
+    size, axes = product(packed.shape[-2:]), [kernel.axis(n) for n in packed.shape[:-2]]
+    for variable, value in zip(axes, at):
+        if isinstance(variable, ir.Var):
+            kernel.code.emit(tirx.Bind(variable, value))
+    room = _room(kernel, size, storage_dtype(packed.dtype))
+    kernel.local[packed] = room, list(range(len(at)))
+    write_map(kernel, packed, dict(enumerate(axes)), parallel=False)
+
+    def source(*outer: Scalar) -> list[Scalar]:
+        first = kernel.value(lambda: packed.element(kernel, [*outer, index(0), index(0)]))
+        return collect(first, ir.TensorLoad)
+
+    own, first, second = source(*axes), *(source(*axes[:-1], index(n)) for n in (0, 1))
+    is_next = len(own) == 1 and same_size(
+        kernel.simplify(second[0].indices[0] - first[0].indices[0]), size
+    )
+    return room, (own[0].source, kernel.code.bind(own[0].indices[0])) if is_next else None
+
+
 def expand_panel(kernel: Kernel, node: Contraction, number: Scalar) -> Buffer:
     """In the dtype of the product."""
     code, columns, panel = kernel.code, node.tile.columns, _Panel(kernel, node, number)
-    if (size := node.depth[0] * columns) <= _LARGEST_STACK_PANEL:
-        expanded = code.scratch([size], node.dtype)
-    else:
-        kernel.workspaces.append(expanded := buffer([size], node.dtype, "panel"))
+    expanded = _room(kernel, node.depth[0] * columns, node.dtype)
     with code.grid(panel.extents) as (group, turn):
         panel.fetch(group, turn)
         for n in range(UNROLLED):

@@ -8,14 +8,17 @@ from tvm import tirx
 from ....ir.code import buffer
 from ....ir.scalar import Scalar, maximum, product
 from ..graph.attention import Attention
-from ..graph.nodes import Contraction, Map, Node, Reduce, Source, same_size
-from ..graph.plan import Plan, is_anchor
+from ..graph.nodes import Contraction, Map, Node, Reduce, Source, is_anchor, same_size
+from ..graph.plan import Plan
+from ..graph.recurrence import Recurrence
 from ..machine import Machine, is_worth_threads
 from .attention import write_attention
 from .gemm import write_contraction
 from .kernel import Kernel, storage_dtype
 from .loops import analyse_reduction, write_flag, write_map, write_reduction
 from .nest import outer_loops
+from .recurrence import write_recurrence
+from .winograd import write_winograd
 
 _LARGEST_ROW = 1 << 15  # Elements.
 _LARGEST_STACK_ROW = 1 << 12
@@ -98,9 +101,9 @@ def group_rows(nodes: list[Node], plan: Plan, machine: Machine) -> dict[Node, Gr
     groups: dict[Node, Group] = {}
     membership: dict[Node, Group] = {}
     reads: dict[Node, list[_Read]] = defaultdict(list)
-    pinned = set(plan.exported)  # Read by something that has no rows.
+    pinned = {*plan.exported, *plan.homes}  # Read by something that has no rows.
     for node in reversed(nodes):
-        if node not in plan.stored:
+        if node not in plan.stored or plan.is_whole(node):
             continue
         kernel = Kernel(plan, machine)
         is_whole = is_anchor(node) or node in plan.anchors or getattr(node, "is_flag", False)
@@ -145,6 +148,10 @@ def _write_node(kernel: Kernel, node: Node, fixed: dict[int, Scalar], parallel: 
         write_contraction(kernel, node, anchor)
     elif isinstance(anchor, Attention):
         write_attention(kernel, anchor)
+    elif isinstance(anchor, Recurrence):
+        write_recurrence(kernel, anchor)
+    elif isinstance(anchor, Reduce) and anchor.winograd:
+        write_winograd(kernel, node, anchor)
     elif isinstance(anchor, Reduce):
         write_reduction(kernel, node, anchor, fixed, parallel)
     else:

@@ -3,8 +3,8 @@
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from tvm import DataType
 
@@ -22,13 +22,13 @@ def is_supported(dtype: str) -> bool:
     )
 
 
+@cache
 def type_name(dtype: str, lanes: int = 1) -> str:
     element = dtype if dtype == "ptr" else _FLOATS.get(dtype) or f"i{bits(dtype)}"
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
-@dataclass(frozen=True)
-class Value:
+class Value(NamedTuple):
     name: str
     dtype: str
     lanes: int = 1
@@ -41,6 +41,11 @@ class Value:
     @property
     def is_uniform(self) -> bool:
         return self.lanes == 1 and not self.step
+
+    @property
+    def first(self) -> "Value":
+        """The first lane's, if it stands for a vector."""
+        return Value(self.name, self.dtype, self.lanes) if self.step else self
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"

@@ -1,7 +1,6 @@
 """TIR expressions as LLVM instructions, on one lane or on many."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -79,7 +78,7 @@ class Expressions(Builder):
 
     def vector(self, value: Value) -> Value:
         if value.lanes == self.lanes:
-            return replace(value, step=0)
+            return value.first
         wide = type_name(value.dtype, self.lanes)
         first = self.instruction(
             f"insertelement {wide} poison, {value}, i64 0", value.dtype, self.lanes
@@ -138,7 +137,7 @@ class Expressions(Builder):
 
     def address(self, buffer: Any, offset: Value) -> Value:
         """One address for consecutive lanes, or else one for each lane."""
-        offset = replace(offset, step=0) if offset.step == 1 else self.alike(offset)[0]
+        offset = offset.first if offset.step == 1 else self.alike(offset)[0]
         element = type_name(_stored(str(buffer.ty.dtype)))
         return self.instruction(
             f"getelementptr {element}, {self.values[buffer]}, {offset}", "ptr", offset.lanes
@@ -236,7 +235,7 @@ class Expressions(Builder):
         if _is_float(target):
             return self.convert(f"{_sign(value)}itofp", value, dtype)
         if bits(dtype) == bits(value.dtype):
-            return replace(value, dtype=dtype)
+            return value._replace(dtype=dtype)
         return self.convert(
             ("sext" if _sign(value) == "s" else "zext") if grows else "trunc", value, dtype
         )
@@ -258,9 +257,7 @@ class Expressions(Builder):
                 else a.step + (b.step if opcode == "add" else -b.step)
             )
             if abs(step) < 2**40:
-                return replace(
-                    self.binary(opcode, replace(a, step=0), replace(b, step=0)), step=step
-                )
+                return Value(self.binary(opcode, a.first, b.first).name, a.dtype, 1, step)
         return self.binary(opcode, a, b)
 
     def _expand(self, function: Callable[..., Scalar], *operands: Value | Scalar) -> Value:

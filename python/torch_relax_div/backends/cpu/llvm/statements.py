@@ -6,8 +6,12 @@ signature and the parallel loop, and imports the rest as an LLVM function.
 """
 
 import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
+import tvm_ffi
 from tvm import ir, tirx
 
 from ....ir.code import Buffer, Code, Statement, load
@@ -17,12 +21,37 @@ from ..machine import Machine
 from .builder import Value, constant, type_name
 from .expressions import Expressions
 
-_PREFETCH = "prefetch"
+_PREFETCH, _TRANSPOSE = "prefetch", "transpose"
 
 
 def prefetch(source: Buffer, offset: Scalar, level: int = 2) -> Statement:
     """Fetches a line to that level of the cache. The offset may lie outside the buffer."""
     return tirx.AttrStmt(0, _PREFETCH, level, tirx.Evaluate(load(source, [offset])))
+
+
+def transpose(square: Buffer, side: int) -> Statement:
+    """In place, by shuffles of whole vectors."""
+    return tirx.AttrStmt(0, _TRANSPOSE, side, tirx.Evaluate(load(square, [0])))
+
+
+def _shuffles(side: int) -> Iterator[tuple[int, list[list[int]]]]:
+    """Rounds that pair the rows so far apart. Within 128 bits, they are x86's own unpackings."""
+
+    def masks(block: int, element: int) -> list[list[int]]:
+        """Interleaves the low halves of two vectors' blocks, and then the high ones."""
+        return [
+            [
+                start + half + piece + source + lane
+                for start in range(0, side, block)
+                for piece in range(0, block // 2, element)
+                for source in (0, side)
+                for lane in range(element)
+            ]
+            for half in (0, block // 2)
+        ]
+
+    yield from ((distance, masks(4, 1)) for distance in (2, 1))
+    yield from ((n, masks(2 * n, n)) for n in (4, 8) if n < side)
 
 
 def free_registers(machine: Machine) -> Statement:
@@ -57,12 +86,28 @@ class _Statements(Expressions):
             element, options = node.body.value, (0, 4 - static(node.value), 1)
             address = self.address(element.source, self.offset(element.indices[0]))
             self.call("llvm.prefetch.p0", [address, *(constant(n, "int32") for n in options)], None)
+        elif isinstance(node, tirx.AttrStmt) and node.attr_key == _TRANSPOSE:
+            self._transpose(node.body.value.source, static(node.value))
         elif not isinstance(node, tirx.Evaluate):
             raise NotImplementedError(f"no rule prints the statement {type(node).__name__}")
         elif isinstance(node.value, ir.StringImm):
             self.lines.append(f'call void asm sideeffect "", "{node.value.value}"()')
         elif not isinstance(node.value, tirx.IntImm):  # That is an empty body.
             raise NotImplementedError(f"no rule prints the statement {node}")
+
+    def _transpose(self, square: Buffer, side: int) -> None:
+        self.lanes, starts = side, [Value(str(row * side), "int64", step=1) for row in range(side)]
+        rows = [self.load(square, start) for start in starts]
+        for distance, masks in _shuffles(side):
+            for row in (n for n in range(side) if not n & distance):
+                a, b = rows[row], rows[row + distance]
+                for place, mask in zip((row, row + distance), masks):
+                    lanes = ", ".join(f"i32 {lane}" for lane in mask)
+                    text = f"shufflevector {a}, {b}, <{side} x i32> <{lanes}>"
+                    rows[place] = self.instruction(text, a.dtype, side)
+        for start, value in zip(starts, rows):
+            self.store(square, start, value)
+        self.lanes = 1
 
     def _condition(self, node: Any) -> None:
         condition = self.evaluate(node.condition)
@@ -87,9 +132,56 @@ class _Statements(Expressions):
                 self.write(node.body)
 
 
+@dataclass(frozen=True)
+class _Function:
+    """Those that differ only in the names of variables are equal."""
+
+    body: Statement
+    buffers: list[Buffer]
+    scalars: list[Scalar]
+    task: Scalar | None  # The scalar that counts a parallel loop.
+
+    def __hash__(self) -> int:
+        return tvm_ffi.structural_hash(list(vars(self).values()), map_free_vars=True)
+
+    def __eq__(self, other: object) -> bool:
+        both = (list(vars(x).values()) for x in (self, other))
+        return tvm_ffi.structural_equal(*both, map_free_vars=True)
+
+
+@lru_cache(maxsize=256)  # A model repeats its layers.
+def _printed(function: _Function) -> tuple[str, str]:
+    """Its name and its text."""
+    printer = _Statements()
+    printer.values.update({x: Value(printer.fresh(), "ptr") for x in function.buffers})
+    printer.values.update({x: Value(printer.fresh(), kind(x)) for x in function.scalars})
+    parameters = [str(x).replace("ptr", "ptr noalias") for x in printer.values.values()]
+    if function.task is not None:
+        # Knowing the sign, LLVM makes the divisions that unravel the task number cheaper.
+        is_natural = printer.compare("ge", printer.values[function.task], constant(0, "int64"))
+        printer.call("llvm.assume", [is_natural], None)
+    printer.write(function.body)
+    digest = hashlib.sha256(printer.module("kernel", parameters).encode()).hexdigest()
+    return (name := f"kernel_{digest[:24]}"), printer.module(name, parameters)
+
+
+def _is_parallel(body: Statement) -> bool:
+    return isinstance(body, tirx.For) and body.kind == tirx.ForKind.PARALLEL
+
+
 def imported(body: Statement, tensors: dict[Buffer, Buffer], workspaces: list[Buffer]) -> Statement:
     """`body` as a call. `tensors` maps its flat buffers to the parameters that hold them."""
-    is_parallel = isinstance(body, tirx.For) and body.kind == tirx.ForKind.PARALLEL
+    is_parallel = _is_parallel(body)
+    if isinstance(body, tirx.For) and _is_parallel(
+        body.body
+    ):  # Steps, each of which takes threads.
+        return tirx.For(
+            body.loop_var,
+            body.min,
+            body.extent,
+            body.kind,
+            imported(body.body, tensors, workspaces),
+        )
     inner = body.body if is_parallel else body
     local = defined_variables(inner)
     scalars = [
@@ -97,18 +189,8 @@ def imported(body: Statement, tensors: dict[Buffer, Buffer], workspaces: list[Bu
     ]
     buffers = {**tensors, **{workspace: workspace for workspace in workspaces}}
 
-    printer = _Statements()
-    printer.values.update({x: Value(printer.fresh(), "ptr") for x in buffers})
-    printer.values.update({x: Value(printer.fresh(), kind(x)) for x in scalars})
-    parameters = [str(x).replace("ptr", "ptr noalias") for x in printer.values.values()]
-    if is_parallel and body.loop_var in printer.values:
-        # Knowing the sign, LLVM makes the divisions that unravel the task number cheaper.
-        is_natural = printer.compare("ge", printer.values[body.loop_var], constant(0, "int64"))
-        printer.call("llvm.assume", [is_natural], None)
-    printer.write(inner)
-    name = (
-        "kernel_" + hashlib.sha256(printer.module("kernel", parameters).encode()).hexdigest()[:24]
-    )
+    task = body.loop_var if is_parallel and body.loop_var in set(scalars) else None
+    name, text = _printed(_Function(inner, list(buffers), scalars, task))
 
     # TVM narrows a signed loop variable to 32 bits, and the call would no longer match.
     unsigned = [x.astype("uint64") if kind(x) == "int64" else x for x in scalars]
@@ -123,6 +205,4 @@ def imported(body: Statement, tensors: dict[Buffer, Buffer], workspaces: list[Bu
     call = code.finish()
     if is_parallel:
         call = tirx.For(body.loop_var, body.min, body.extent, body.kind, call)
-    return tirx.AttrStmt(
-        0, "pragma_import_llvm", ir.StringImm(printer.module(name, parameters)), call
-    )
+    return tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(text), call)

@@ -1,0 +1,100 @@
+"""Concatenations that need no kernel, max pooling, Winograd's blocks, and recurrence."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional as F
+
+import torch_relax_div as trd
+from support.harness import assert_like_eager, called_kernels, check
+
+
+class Joined(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.layers = nn.ModuleList(nn.LazyConv2d(n, 1) for n in (5, 19, 8, 3))
+
+    def forward(self, x):
+        return self.function(x, *self.layers)
+
+
+def dense(x, *layers):
+    features = [layers[0](x)]
+    for layer in layers[1:]:
+        features.append(layer(torch.cat(features, 1).relu()))
+    return torch.cat(features, 1).sum(3)
+
+
+def shared(x, a, b, c, d):
+    y, z = a(x).relu(), b(x)
+    return c(torch.cat([y, z, x], 1)), d(torch.cat([z, y, y], 1)), z
+
+
+JOINS = {
+    "branches": lambda x, a, b, c, _: c(torch.cat([a(x).relu(), b(x) * 2], 1)),
+    "one reads another": lambda x, a, b, c, _: c(torch.cat([y := a(x), b(y)], 1)),
+    "dense": dense,
+    "shared": shared,
+    "nested": lambda x, a, b, c, d: d(torch.cat([torch.cat([a(x), b(x)], 1), c(x)], 1)),
+    "rows": lambda x, a, *_: torch.cat([a(x), a(x + 1), a(x[:, :, :2])], 2).cumsum(2),
+    "result": lambda x, *_: torch.cat([x @ x.mT, x.sin() @ x.mT, x], 3),
+}
+
+
+def joined(name, x):
+    (model := Joined(JOINS[name]))(x)
+    model.layers = nn.ModuleList(y for y in model.layers if type(y) is nn.Conv2d)
+    return lambda x: JOINS[name](x, *model.layers, *[None] * (4 - len(model.layers)))
+
+
+@pytest.mark.parametrize("name", JOINS)
+def test_a_concatenation(name):
+    x = torch.randn(2, 4, 6, 7)
+    others, shapes = [[torch.randn(5, 4, 6, 7)]], [{0: Dim("batch", min=2)}]
+    check(joined(name, x), x, builds=["tuned"], dynamic_shapes=shapes, others=others)
+
+
+@pytest.mark.parametrize("name", ["branches", "one reads another", "dense"])
+def test_kernels_write_into_the_whole(name):
+    x = torch.randn(2, 4, 6, 7)
+    assert not [x for x in called_kernels(joined(name, x), x) if "concat" in x or "copy" in x]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_max_pooling_keeps_nan_and_the_first_zero(channels_last):
+    def function(x):
+        x = x.movedim(-1, 1) if channels_last else x
+        return F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool2d(x, 9), F.max_pool1d(x[0], 2)
+
+    values = torch.tensor([math.nan, *[-math.inf, -1, 0.0, 2] * 9])
+    check(function, values[torch.randint(37, (2, 9, 10, 11))], builds=["tuned"], exact=True)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Conv2d(16, 17, 3, padding=1), (3, 16, 21, 19)),
+        (lambda: nn.Conv2d(21, 200, 3), (1, 21, 8, 9)),
+        (lambda: nn.Conv3d(17, 16, 3, padding=(2, 1, 0)), (2, 17, 3, 15, 14)),
+        (lambda: nn.Conv3d(16, 16, (1, 3, 3), padding=1), (2, 16, 1, 18, 18)),
+    ],
+    ids=["blocks", "columns", "volume", "flat volume"],
+)
+def test_winograd(layer, shape, target):
+    model, x = nn.Sequential(layer(), nn.ReLU()), torch.randn(shape)
+    assert any("winograd" in name for name in called_kernels(model, x))
+    run = trd.compile(model, (x,), dynamic_shapes=[{x.ndim - 1: Dim.DYNAMIC}], target=target)
+    odd = torch.cat([x, x[..., :3]], -1)
+    odd.view(-1)[torch.randint(odd.numel(), [3])] = torch.tensor([math.nan, math.inf, 1e20])
+    for case in (x, odd, x * (torch.rand(shape) < 0.05)):
+        assert_like_eager(run, model, [case])
+
+
+def test_a_recurrent_layer_at_each_width(target):
+    layer = nn.LSTM(5, 70)
+    for x in (torch.randn(3, 1, 5), torch.randn(3, 9, 5)):
+        assert_like_eager(trd.compile(layer, (x,), target=target), layer, [x])
