@@ -165,8 +165,8 @@ def _from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
     entry = {key: manifest[key] for key in ("signature", "outputs")}
     entries = {"forward": {**entry, "function": "main", "state": names, "written": names}}
     added = {"gpu": None, "wild_flag": None, "entry_points": entries, "weights": weights}
-    added["is_pooled"] = manifest["device"] == "cpu" and not manifest["has_dynamic_sizes"]
-    return manifest | added | dict.fromkeys(_STATES, state)
+    is_pooled = manifest["device"] == "cpu" and not manifest["has_dynamic_sizes"]
+    return manifest | added | {"is_pooled": is_pooled} | dict.fromkeys(_STATES, state)
 
 
 def _private_copy(archive: zipfile.ZipFile, name: str) -> torch.Tensor:

@@ -62,7 +62,7 @@ def _fold(calls: dict[Node, _Call], wanted: set[Node]) -> dict[Node, Any]:
         work[name] += product(
             [*node.shape, *getattr(node, "extents", []), *getattr(node, "depth", [])]
         )
-    kernels = {}
+    kernels: dict[str, Any] = {}
     for level in (0, 2):
         functions = {
             name: f.with_attr("global_symbol", name.name_hint)

@@ -1,6 +1,7 @@
 """Concatenation. Where kernels make its parts, they write them into the whole."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -43,7 +44,7 @@ def concatenation(
 
     node = Map("concatenate", shape, dtype, element)
     if isinstance(shape[axis], int) and not node.is_constant and len(parts) > 1:
-        copies = [graph.once((part, "copy"), lambda part=part: copy(part)) for part in parts]
+        copies = [graph.once((part, "copy"), partial(copy, part)) for part in parts]
         node.join = Join(axis, parts, copies, starts)
     return graph.add(node)
 
@@ -64,7 +65,7 @@ def house_parts(nodes: list[Node], exported: set[Node]) -> dict[Node, tuple[Node
         if not isinstance(node, Map) or node.join is None or node in homes:
             continue
         join, taken = node.join, node.join.parts
-        home, _, first = homes.get(join.parts[0], (None, 0, 0))
+        home, _, first = homes.get(join.parts[0], (node, 0, 0))
         places = [(home, join.axis, first + start) for start in join.starts]
         if node not in exported and list(map(homes.get, join.parts)) == places:
             homes[node] = places[0]  # It is a stretch of a longer one.

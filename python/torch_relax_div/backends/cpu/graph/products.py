@@ -169,7 +169,7 @@ def matmul(
         return graph.add(sum_of_products("matvec", shape, dtype, [depth], factors))
 
     dots = DotProduct.of(graph, a, b, 1, dtype) if len(b.shape) == 2 else None
-    dot = dots and dots.dot
+    dot = dots.dot if dots else None
     tile = choose_tile(graph, b, dtype, product(rows), columns, dot)
     if dots:
         narrow = dots.weight(b, b.shape[:1], columns, tile.columns, lambda k, n: [*k, n])
