@@ -9,7 +9,6 @@ import argparse
 import importlib
 import json
 import logging
-import os
 import re
 import statistics
 import sys
@@ -21,6 +20,7 @@ from pathlib import Path
 
 import torch
 
+from support import runners
 from support.benchmark_cases import SUITES, make_case
 from support.isolation import Died, run_isolated
 from support.turns import megabytes, time_in_turns
@@ -38,61 +38,27 @@ LABELS = {
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
     "tvm": "TVM's importer",
+    "static": "ours, static",
+    "backend": "backend, frozen",
+    "live_backend": "backend, live",
+    "live_inductor": "Inductor, live",
+    "copy": "a plain copy",
 }
-
-
-def _compile_ours(case, folder):
-    import torch_relax_div as trd
-
-    run = trd.compile(case.module, case.args, dynamic_shapes=case.dynamic_shapes)
-    return lambda: run.save(folder / "model.trd")
-
-
-def _compile_onnx(case, folder):
-    torch.onnx.export(
-        case.module,
-        case.args,
-        folder / "model.onnx",
-        dynamic_shapes=case.dynamic_shapes,
-        verbose=False,
-    )
-    return lambda: None
-
-
-def _compile_tvm(case, folder):
-    from tvm import relax
-    from tvm.relax.frontend.torch import from_exported_program
-
-    exported = torch.export.export(case.module, case.args, dynamic_shapes=case.dynamic_shapes)
-    executable = relax.build(from_exported_program(exported), "llvm")
-    return lambda: executable.export_library(str(folder / "model.so"))
-
-
-def _loader(runner):
-    """Imports a runner's libraries, and gives the function that loads its saved program."""
-    if runner == "ours":
-        from torch_relax_div import load
-
-        return lambda folder: load(folder / "model.trd")
-    if runner == "tvm":
-        import tvm
-
-        return lambda folder: tvm.relax.VirtualMachine(
-            tvm.runtime.load_module(str(folder / "model.so")), tvm.cpu()
-        )["main"]
-    import onnxruntime
-
-    def load_session(folder):
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        session = onnxruntime.InferenceSession(folder / "model.onnx", options)
-        names = [x.name for x in session.get_inputs()]
-        return lambda *args: session.run(None, {name: x.numpy() for name, x in zip(names, args)})
-
-    return load_session
-
-
-COMPILERS = {"ours": _compile_ours, "onnxruntime": _compile_onnx, "tvm": _compile_tvm}
+SAVING = {
+    "ours": (runners.compile_ours, runners.our_loader),
+    "onnxruntime": (runners.compile_onnx, runners.onnxruntime_loader),
+    "openvino": (runners.compile_onnx, runners.openvino_loader),
+    "tvm": (runners.compile_tvm, runners.tvm_loader),
+}
+IN_TORCH = {
+    "eager": lambda case, _: case.module,
+    "inductor": partial(runners.compile_in_torch, "inductor", True),
+    "live_inductor": partial(runners.compile_in_torch, "inductor", False),
+    "backend": partial(runners.compile_in_torch, "relax_div", True),
+    "live_backend": partial(runners.compile_in_torch, "relax_div", False),
+    "static": runners.compile_static,
+    "copy": runners.plain_copy,
+}
 
 
 def _first_call(run, runner, folder, baseline, **figures):
@@ -102,7 +68,7 @@ def _first_call(run, runner, folder, baseline, **figures):
 
 
 def judge(name, folder):
-    """Whether each runner's first call gave eager's result."""
+    """Whether each runner's first call gave eager's result, or None if it is not meant to."""
     case, args = make_case(name), torch.load(folder / "arguments.pt")
     reference = Reference(lambda: case.module(*args))
     compare = (
@@ -110,14 +76,22 @@ def judge(name, folder):
         if case.is_exact
         else reference.differences
     )
+    excused = {"copy", *(PEERS if case.in_float32 else ())}
     files = {runner: folder / f"{runner}.pt" for runner in LABELS}
-    return {runner: not compare(torch.load(x)) for runner, x in files.items() if x.exists()}
+    return {
+        runner: None if runner in excused else not compare(torch.load(file))
+        for runner, file in files.items()
+        if file.exists()
+    }
 
 
-def prepare_saved(runner, folder, compile_seconds):
-    load = _loader(runner)
+def prepare_saved(runner, folder, precision, figures):
+    load = SAVING[runner][1]()
     baseline = megabytes("VmRSS")
-    return _first_call(load(folder), runner, folder, baseline, compile_s=compile_seconds)
+    run, seconds = runners.timed(load, folder, precision)
+    if runner in PEERS:  # They compile as they load.
+        figures["compile_s"] += seconds
+    return _first_call(run, runner, folder, baseline, **figures)
 
 
 def prepare_in_torch(name, runner, folder):
@@ -125,50 +99,43 @@ def prepare_in_torch(name, runner, folder):
     baseline, case = megabytes("VmRSS"), make_case(name)
     if runner == "eager":
         torch.save(case.args, folder / "arguments.pt")
-        return _first_call(case.module, runner, folder, baseline)
     started = time.perf_counter()
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")  # A cold compile.
-    torch._inductor.config.freezing = True
-    run = torch.compile(case.module, dynamic=bool(case.dynamic_shapes))
+    run = IN_TORCH[runner](case, folder)
     run(*case.args)
-    return _first_call(run, runner, folder, baseline, compile_s=time.perf_counter() - started)
+    figures = {} if runner in ("eager", "copy") else {"compile_s": time.perf_counter() - started}
+    return _first_call(run, runner, folder, baseline, **figures)
 
 
 @torch.no_grad()
-def compile_and_save(name, folder, runner):
-    """Gives the seconds that compiling took."""
-    case, started = make_case(name), time.perf_counter()
-    save = COMPILERS[runner](case, folder)
-    seconds = time.perf_counter() - started
-    save()
-    return seconds
+def compile_and_save(name, folder, compiler):
+    case = make_case(name)
+    return case.precision, compiler(case, folder)
 
 
-def benchmark(name, runners, turns):
+def benchmark(name, chosen, turns):
     with tempfile.TemporaryDirectory() as temporary:
         folder, failures = Path(temporary), {}
         preparations = {
             runner: ("fork", partial(prepare_in_torch, name, runner, folder))
-            for runner in ("eager", *runners)
-            if runner not in COMPILERS
+            for runner in ("eager", *chosen)
+            if runner in IN_TORCH
         }
-        work, saving = (
-            partial(compile_and_save, name, folder),
-            [x for x in runners if x in COMPILERS],
-        )
-        for runner, seconds in run_isolated(work, saving, 1, timeout=1800):
-            if isinstance(seconds, Died):
-                failures[runner] = {"error": seconds.reason}
+        compilers = {runner: SAVING[runner][0] for runner in chosen if runner in SAVING}
+        work = partial(compile_and_save, name, folder)
+        saved = dict(run_isolated(work, list(dict.fromkeys(compilers.values())), 1, timeout=1800))
+        for runner, compiler in compilers.items():
+            if isinstance(outcome := saved[compiler], Died):
+                failures[runner] = {"error": outcome.reason}
             else:
-                preparations[runner] = "spawn", partial(prepare_saved, runner, folder, seconds)
+                preparations[runner] = "spawn", partial(prepare_saved, runner, folder, *outcome)
         figures = time_in_turns(preparations, turns)
         ((_, verdicts),) = run_isolated(partial(judge, folder=folder), [name], 1, timeout=1800)
         return {x: figures[x] | {"right": verdicts.get(x, False)} for x in figures} | failures
 
 
 def speedup(results):
-    """The time of the fastest peer that gives eager's result, over ours."""
-    peers = [results[peer]["ms"] for peer in PEERS if results.get(peer, {}).get("right")]
+    """The time of the fastest peer that gives no wrong result, over ours."""
+    peers = [results[x]["ms"] for x in PEERS if results.get(x, {}).get("right", False) is not False]
     return min(peers) / results["ours"]["ms"] if results["ours"].get("right") else float("nan")
 
 
@@ -179,10 +146,11 @@ def report(name, results):
             print(f"  {LABELS[runner]:<16} failed: {result['error']}")
             continue
         compiled = f"{result['compile_s']:6.1f} s to compile" if "compile_s" in result else ""
-        verdict = "" if result["right"] else "  NOT EAGER'S RESULT"
+        cached = f", {result['cached_share']:.0%} if cached" if "cached_share" in result else ""
+        verdict = "  NOT EAGER'S RESULT" if result["right"] is False else ""
         print(
             f"  {LABELS[runner]:<16}{result['ms']:10.3f} ms {result['memory_mb']:6.0f} MB "
-            f"{compiled}{verdict}",
+            f"{compiled}{cached}{verdict}",
             flush=True,
         )
 
@@ -211,9 +179,9 @@ def draw(measured, path):
                     )
                     label = LABELS[runner] if row == 0 and suite == suites[0] else None
                     bar = axis.barh(
-                        row + offset / 5,
+                        row + offset / 6,
                         ratio,
-                        0.19,
+                        0.16,
                         color=colour,
                         alpha=1 if is_right else 0.3,
                         label=label,
@@ -224,11 +192,11 @@ def draw(measured, path):
                         padding=2,
                         fontsize=7,
                     )
-        axis.set_yticks([row + 0.3 for row in range(len(measured[suite]))], measured[suite])
+        axis.set_yticks([row + 1 / 3 for row in range(len(measured[suite]))], measured[suite])
         axis.invert_yaxis()
         axis.set(title=suite.capitalize(), xlabel="speed relative to eager PyTorch")
         axis.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=110)
 
 
@@ -243,7 +211,7 @@ def main():
         nargs="+",
         choices=LABELS,
         default=PEERS,
-        help="beside ours; tvm takes minutes a model",
+        help="beside ours; backend is ours for torch.compile, and tvm takes minutes a model",
     )
     parser.add_argument("--turns", type=int, default=15, help="how often to time each runner")
     parser.add_argument("--json", type=Path, help="write the figures to this file")

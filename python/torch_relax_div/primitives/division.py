@@ -61,7 +61,7 @@ def _floor_divide(a: Any, b: Any, step: Callable[..., Any]) -> Any:
     return step(result, a, b, quotient, nearest)
 
 
-def _floor_divide_in_one_kernel(a: Scalar, b: Scalar) -> Scalar:
+def floor_divide_stepwise(a: Scalar, b: Scalar) -> Scalar:
     return _floor_divide(share(a), share(b), lambda function, *values: share(function(*values)))
 
 
@@ -78,7 +78,7 @@ def floor_divide(e: Lowering, _call: Any, a: Tensor, b: Tensor) -> Tensor:
     if not dtype.is_floating_point:
         return _integer_division(e, tirx.floordiv, a, b)
     if dtype not in HALVES:
-        return e.pointwise("floor_divide", _floor_divide_in_one_kernel, a, b)
+        return e.pointwise("floor_divide", floor_divide_stepwise, a, b)
 
     def rounded_step(function: Callable[..., Scalar], *values: Tensor) -> Tensor:
         # `share` keeps the steps apart, where TVM would cancel terms between them.

@@ -133,6 +133,9 @@ def _with_plain_arguments(e: Lowering, call: Any) -> Any:
     """Looks through the tuple of a `batch_norm`, which would end fusion."""
 
     def plain(x: Any) -> Any:
+        if isinstance(x, relax.Tuple):
+            fields = list(map(plain, x.fields))
+            return x if fields == list(x.fields) else relax.Tuple(fields)
         item = e.definition(x)
         whole = e.definition(item.tuple_value) if isinstance(item, relax.TupleGetItem) else None
         if not isinstance(whole, relax.Tuple):

@@ -216,13 +216,31 @@ def test_the_division_family_for_each_vector_width(target):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_float_floor_division_near_whole_quotients(dtype, target):
+    """Each row has quotients of one size, so that whole vectors take the fast path or leave it."""
+    info, count = torch.finfo(dtype), 4096
+    largest = 2.0 ** torch.tensor([0, 1, 8, 20, 21, 22, 24, 49, 50, 51, 53], dtype=dtype)[:, None]
+    scale = torch.tensor([info.tiny / 64, 1, 2.0**70], dtype=dtype)[:, None, None]
+    b = torch.randn(3, len(largest), count, dtype=dtype) * scale
+    a = ((torch.rand_like(b) * 2 - 1) * largest).round() * b
+    a = a.where(torch.rand_like(a) < 0.4, a.nextafter(torch.randn_like(a) * math.inf))
+    run = trd.compile(lambda a, b: a // b, (a, b), target=target)
+    assert_matches(run(a, b), strided(a) // strided(b), exact=True)
+
+
 @pytest.mark.parametrize("bits", [20, 30, 31, 50, 51, 63])
 def test_int64_division_on_both_sides_of_each_fast_path(bits):
     def program(a, b):
-        return family(a, b), [
-            (a // n, a % n, a.div(n, rounding_mode="trunc"), a.fmod(n))
-            for n in (7, -7, 2**30 - 1, 2**40 + 1)
-        ]
+        return (
+            family(a, b),
+            a.float(),
+            a.double(),
+            [
+                (a // n, a % n, a.div(n, rounding_mode="trunc"), a.fmod(n))
+                for n in (7, -7, 2**30 - 1, 2**40 + 1)
+            ],
+        )
 
     b = torch.randint(1, 2 ** (bits // 2), (4000,)) * (torch.randint(2, (4000,)) * 2 - 1)
     a = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (4000,)) * 2 // b * b + torch.randint(

@@ -1,4 +1,4 @@
-"""Concatenations that need no kernel, max pooling, Winograd's blocks, and recurrence."""
+"""Concatenations that need no kernel, max pooling, depthwise runs, Winograd, and recurrence."""
 
 import math
 
@@ -34,10 +34,15 @@ def shared(x, a, b, c, d):
     return c(torch.cat([y, z, x], 1)), d(torch.cat([z, y, y], 1)), z
 
 
+def normalised(x):
+    return F.batch_norm(x, torch.zeros(x.shape[1]), torch.full(x.shape[1:2], 4.0))
+
+
 JOINS = {
     "branches": lambda x, a, b, c, _: c(torch.cat([a(x).relu(), b(x) * 2], 1)),
     "one reads another": lambda x, a, b, c, _: c(torch.cat([y := a(x), b(y)], 1)),
     "dense": dense,
+    "normalised": lambda x, a, b, c, _: c(torch.cat([normalised(a(x)), normalised(b(x))], 1)),
     "shared": shared,
     "nested": lambda x, a, b, c, d: d(torch.cat([torch.cat([a(x), b(x)], 1), c(x)], 1)),
     "rows": lambda x, a, *_: torch.cat([a(x), a(x + 1), a(x[:, :, :2])], 2).cumsum(2),
@@ -58,7 +63,7 @@ def test_a_concatenation(name):
     check(joined(name, x), x, builds=["tuned"], dynamic_shapes=shapes, others=others)
 
 
-@pytest.mark.parametrize("name", ["branches", "one reads another", "dense"])
+@pytest.mark.parametrize("name", ["branches", "one reads another", "dense", "normalised"])
 def test_kernels_write_into_the_whole(name):
     x = torch.randn(2, 4, 6, 7)
     assert not [x for x in called_kernels(joined(name, x), x) if "concat" in x or "copy" in x]
@@ -98,3 +103,28 @@ def test_a_recurrent_layer_at_each_width(target):
     layer = nn.LSTM(5, 70)
     for x in (torch.randn(3, 1, 5), torch.randn(3, 9, 5)):
         assert_like_eager(trd.compile(layer, (x,), target=target), layer, [x])
+
+
+class Depthwise(nn.ModuleList):
+    def __init__(self):
+        shapes = (3, 1, 1, 1), (5, 2, 2, 1), (7, 1, 3, 1), ((1, 3), (2, 3), (2, 4), (1, 2))
+        super().__init__(nn.Conv2d(19, 19, *shape, groups=19) for shape in shapes)
+        self.extend([nn.Conv1d(19, 19, 4, 1, 3, groups=19), nn.Conv3d(19, 19, 2, 1, 1, groups=19)])
+
+    def forward(self, x):
+        *flat, line, volume = self
+        images = [layer(x).relu() for layer in flat]
+        return images, line(x.flatten(2)), volume(x[:, :, None]), flat[0](x[..., :1]) + 1
+
+
+def test_depthwise_runs_at_each_width(target):
+    model, x = Depthwise(), torch.randn(2, 19, 5, 21)
+    x[0, 3, 2, 7], x[1, 18, 0, 20] = math.inf, math.nan
+    assert_like_eager(trd.compile(model, (x,), target=target), model, [x])
+
+
+def test_depthwise_runs_in_rows_of_any_length():
+    shapes = [{2: Dim.AUTO, 3: Dim.AUTO}]
+    others = [[torch.randn(1, 19, *size)] for size in ((3, 3), (4, 8), (3, 9), (6, 35))]
+    x = torch.randn(1, 19, 5, 21)
+    check(Depthwise(), x, builds=["tuned"], dynamic_shapes=shapes, others=others)

@@ -226,6 +226,8 @@ def test_a_write_does_not_broadcast_its_target():
 PRIVATE_OR_NOT = {
     "private": lambda x: (x * 2).add_(x[0]).relu_(),
     "read before": lambda x: ((y := x + 1) * 2, y.relu_()),
+    "relabelled": lambda x: (x * 2)[:, :4].contiguous().add_(x),
+    "relabelled and read": lambda x: ((y := x * 2)[:, :4].add_(x), y),
     "viewed": lambda x: ((y := x + 1).T, y.relu_()),
     "viewed by a composite": lambda x: (torch.einsum("ab->ba", y := x + 1), y.mul_(3)),
     "through composites": lambda x: (
@@ -242,6 +244,6 @@ PRIVATE_OR_NOT = {
 
 @pytest.mark.parametrize("name", PRIVATE_OR_NOT)
 def test_only_a_write_that_others_may_see_is_traced_again(name, monkeypatch):
-    if name in ("private", "read before"):
+    if name in ("private", "read before", "relabelled"):
         monkeypatch.delattr(torch.export.ExportedProgram, "run_decompositions")
     check(PRIVATE_OR_NOT[name], torch.randn(3, 4), exact=True)

@@ -1,5 +1,6 @@
 """The programs that `benchmark.py` times."""
 
+import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +18,8 @@ class Case:
     args: tuple
     dynamic_shapes: Any = None
     is_exact: bool = False
+    precision: str = "float32"
+    in_float32: "Case | None" = None
 
 
 class Text(torch.nn.Module):
@@ -97,6 +100,21 @@ def division(function, dtype, has_divisor=False):
     return Case(Function(function).eval(), args[: 1 + has_divisor], is_exact=True)
 
 
+def in_bfloat16(name):
+    case = CASES[name]()
+    args = tuple(x.bfloat16() if x.is_floating_point() else x for x in case.args)
+    return Case(copy.deepcopy(case.module).bfloat16(), args, precision="bfloat16", in_float32=case)
+
+
+def in_int8(name):
+    from support.quantized import quantized_by_pt2e
+
+    case = CASES[name]()
+    module = quantized_by_pt2e(copy.deepcopy(case.module), case.args)
+    return Case(module, case.args, precision="int8", in_float32=case)
+
+
+NARROWED = ["MiniLM", "ResNet-50", "MobileNetV2"]
 MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "microsoft/resnet-50"
 SUITES = {
     "models": {
@@ -145,6 +163,8 @@ SUITES = {
             intermediate_size=3072,
         ),
     },
+    "bfloat16": {f"{name}, bfloat16": partial(in_bfloat16, name) for name in NARROWED},
+    "int8": {f"{name}, int8": partial(in_int8, name) for name in NARROWED},
     "division": {
         "int64 x // 7": partial(division, lambda x: (x // 7,), torch.int64),
         "int32 x // y": partial(division, lambda x, y: (x // y,), torch.int32, True),

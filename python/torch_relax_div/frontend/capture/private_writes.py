@@ -29,6 +29,7 @@ _FRESH = {
     *(aten.conv1d, aten.conv2d, aten.conv3d, aten.conv_transpose2d, aten.linear, aten.matmul),
     *(aten.batch_norm, aten.group_norm, aten.layer_norm, aten.max_pool2d, aten.cat, aten.sym_size),
 }
+_RELABELLING = aten.alias, aten.dropout, aten.contiguous  # They may give their operand itself.
 
 
 def _packet(node: Any) -> Any:
@@ -45,14 +46,20 @@ def _fits(operand: Any, written: torch.Tensor) -> bool:
     )
 
 
-def _is_private(node: fx.Node) -> bool:
-    written: Any = node.args[0]
-    others, fake = (x for x in written.users if x is not node), recorded(written)
-    is_unseen = _packet(written) in _FRESH and all(
-        x < node and _packet(x) in _FRESH for x in others
+def _is_unseen(written: Any, reader: fx.Node) -> bool:
+    """Whether nothing after `reader` reads its memory."""
+    is_own = _packet(written) in _FRESH or (
+        _packet(written) in _RELABELLING
+        and len(written.args[0].users) == 1
+        and _is_unseen(written.args[0], written)
     )
-    operands = recorded(node.all_input_nodes)
-    return is_unseen and fake.is_floating_point() and all(_fits(x, fake) for x in operands)
+    return is_own and all(x < reader and _packet(x) in _FRESH for x in written.users if x != reader)
+
+
+def _is_private(node: fx.Node) -> bool:
+    fake, operands = recorded(node.args[0]), recorded(node.all_input_nodes)
+    is_float = _is_unseen(node.args[0], node) and fake.is_floating_point()
+    return is_float and all(_fits(x, fake) for x in operands)
 
 
 def is_hidden_view(node: fx.Node, mode: FakeTensorMode) -> bool:

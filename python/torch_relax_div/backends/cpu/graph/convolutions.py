@@ -1,6 +1,7 @@
 """Convolutions as graph nodes. They keep the channels of a pixel next to each other."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from ....ir.scalar import Scalar, Size, literal, product
@@ -12,6 +13,17 @@ from .nodes import Access, Contraction, Map, Node, Reader, Reduce, is_unit, typi
 from .products import ACCUMULATORS, choose_tile, is_packed_by_tasks, pack, sum_of_products
 
 _FEW_CHANNELS = 4  # An image of so few is not worth turning.
+_LONGEST_UNROLLED_LINE = 32  # Taps.
+_LARGEST_WINDOW = 1024  # A longer sum is taken in blocks.
+
+
+@dataclass(frozen=True)
+class Depthwise:
+    image: Node
+    taps: Node
+    before: list[int]
+    strides: list[int]
+    dilation: list[int]
 
 
 def _padded(image: Node, before: list[int]) -> Callable[[Reader, list[Scalar]], Scalar]:
@@ -69,7 +81,11 @@ def convolution(
 
     if groups > 1 and is_unit(inputs) and is_unit(outputs):
         image = _staged(graph, image, [0] * len(padding))
-        return graph.add(_direct(graph, image, weight, padding, source, shape, dtype))
+        direct = _direct(graph, image, weight, padding, source, shape, dtype)
+        if window[-1] <= _LONGEST_UNROLLED_LINE and product(window) <= _LARGEST_WINDOW:
+            kept = direct.accesses[-1].operand
+            direct.algorithm = Depthwise(image, kept, padding[: len(window)], strides, dilation)
+        return graph.add(direct)
     if groups == 1 and (dots := DotProduct.of(graph, image, weight, 0, dtype, any(padding))):
         return _by_dots(graph, dots, image, weight, padding, source, shape)
     if groups == 1 and {*strides, *dilation} == {1} and winograd.suits(weight, shape):

@@ -13,9 +13,11 @@ from ....ir.function import substitute
 from ....ir.scalar import Size, ceil_div, index, product, replaced, static
 from ....ir.tags import Dequantize, ForHost, InPlace, Private, tag_of
 from ....ir.values import shape_of
+from ....primitives.division import floor_divide_stepwise
 from ....primitives.lowering import Lowering
 from ....primitives.own_operators import NAMESPACE
 from ..attention import lower_attention
+from ..llvm.vector_math import floor_quotient
 from ..machine import Machine
 from .attention import attention
 from .builder import Graph
@@ -51,6 +53,14 @@ def _keep_product(e: Lowering, call: Any, *operands: Any) -> Any:
     return e.keep(call) if len(dtypes) == 1 and dtypes <= set(ACCUMULATORS) else None
 
 
+def _floor_divide(e: Lowering, call: Any, a: Any, b: Any) -> Any:
+    if str(call.ty.dtype) not in ("float32", "float64") or not all(map(is_known_tensor, (a, b))):
+        return None
+    return e.pointwise(
+        "floor_divide", partial(floor_quotient, stepwise=floor_divide_stepwise), a, b
+    )
+
+
 def _is_plain_concatenation(call: Any) -> bool:
     parts = call.args[0].fields if isinstance(call.args[0], relax.Tuple) else []
     return (
@@ -67,6 +77,7 @@ def _keep_if(is_plain: Callable[[Any], bool]) -> Callable[..., Any]:
 # The other operators are read from their kernels.
 KEPT = {
     "relax.reshape": Lowering.keep,
+    "relax.floor_divide": _floor_divide,
     f"relax.{NAMESPACE}.recurrence": Lowering.keep,
     "relax.concat": _keep_if(_is_plain_concatenation),
     **dict.fromkeys(_POOLS, _keep_if(is_plain_pooling)),

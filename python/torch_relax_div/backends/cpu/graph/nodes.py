@@ -209,7 +209,7 @@ class Reduce(Map):
     extents: list[Size] = field(default_factory=list)
     combine: Any = tirx.Add
     initial: Scalar = None  # The neutral element of `combine`.
-    winograd: Any = None  # A `Winograd`, if that gives most of its results.
+    algorithm: Any = None  # The `Winograd` or `Depthwise` that gives its results faster.
 
     def __post_init__(self) -> None:
         Node.__post_init__(self)

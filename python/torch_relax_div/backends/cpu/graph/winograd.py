@@ -158,6 +158,6 @@ def with_transforms(
 
     weights = graph.once((weight, "winograd", tile.columns), packed)
     uneven = _uneven_windows(graph, image, weight, direct.shape, before)
-    direct.name, direct.winograd = "winograd", Winograd(image, before, weights, tile, uneven)
+    direct.name, direct.algorithm = "winograd", Winograd(image, before, weights, tile, uneven)
     direct.accesses += [Access(x, needs_memory=True) for x in (weights, uneven)]
     return direct

@@ -252,4 +252,4 @@ class _Convolution:
 
 def write_winograd(kernel: Kernel, root: Node, node: Reduce) -> None:
     """`root` is `node`, or an epilogue of it."""
-    _Convolution(kernel, root, node, node.winograd).write()
+    _Convolution(kernel, root, node, node.algorithm).write()

@@ -194,7 +194,10 @@ class Expressions(Builder):
         if form is ir.Call:
             return self._call(node)
         if form is tirx.Cast:
-            return self.cast(self.evaluate(node.value), kind(node))
+            value = self.evaluate(node.value)
+            if value.lanes > 1 and value.dtype == "int64" and kind(node) in ("float32", "float64"):
+                return self._expand(partial(vector_math.to_float, kind(node)), value)
+            return self.cast(value, kind(node))
         if form is tirx.Select:
             return self.select(
                 *map(self.evaluate, (node.condition, node.true_value, node.false_value))
@@ -322,6 +325,8 @@ class Expressions(Builder):
             return self._choice(*operands)
         if name == vector_math.NATIVE:
             (inner,) = operands
+            if isinstance(inner, tirx.Cast):
+                return self.cast(self.evaluate(inner.value), dtype)
             return self._division(
                 inner, self.evaluate(inner.a), self.evaluate(inner.b), native=True
             )

@@ -106,8 +106,37 @@ def fmod(a: Scalar, b: Scalar) -> Scalar:
     )
 
 
+def floor_quotient(a: Scalar, b: Scalar, stepwise: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
+    """While the quotient is small, eager's `stepwise` way gives the floor of the exact one."""
+    a, b = share(a), share(b)
+    whole = share(tirx.floor(a / b))
+    is_small = tirx.abs(whole) < like(a, 2.0 ** (21 if kind(a) == "float32" else 50))
+
+    def fast() -> Scalar:
+        rest = tirx.call_intrin(kind(a), "tirx.fma", -whole, b, a)
+        return select(rest * copy_sign(like(b, 1), b) < 0, whole - 1, whole)  # If rounded up.
+
+    otherwise = scope(lambda: stepwise(a, b))
+    return _if_every_lane(is_small & (tirx.abs(b) < like(b, math.inf)), fast, otherwise)
+
+
 _WIDE_ROUNDER = 1.5 * 2**52  # As `_ROUNDER`. Not every processor converts vectors of int64.
 _WIDE_ROUNDER_BITS = 0x4338 << 48
+
+
+def _small_to_float64(x: Scalar) -> Scalar:
+    """For an int64 of up to 51 bits."""
+    return tirx.reinterpret("float64", x + like(x, _WIDE_ROUNDER_BITS)) - literal(
+        _WIDE_ROUNDER, "float64"
+    )
+
+
+def to_float(dtype: str, x: Scalar) -> Scalar:
+    """Of an int64."""
+    is_small = (x + like(x, 2**50)).astype("uint64") < literal(2**51, "uint64")
+    return _if_every_lane(
+        is_small, lambda: _small_to_float64(x).astype(dtype), _native(x.astype(dtype))
+    )
 
 
 def integer_division(operation: Any, a: Scalar, b: Scalar) -> Scalar:
@@ -123,11 +152,9 @@ def integer_division(operation: Any, a: Scalar, b: Scalar) -> Scalar:
         real, whole = ("float64", kind(a)) if a.ty.dtype.bits == 32 else ("float32", "int32")
         return in_floats(a.astype(real), b.astype(real)).astype(whole).astype(kind(a))
 
-    rounder, rounder_bits = literal(_WIDE_ROUNDER, "float64"), like(a, _WIDE_ROUNDER_BITS)
-
     def fast() -> Scalar:
-        x, y = (tirx.reinterpret("float64", value + rounder_bits) - rounder for value in (a, b))
-        return to_bits(share(in_floats(x, y)) + rounder) - rounder_bits
+        result = share(in_floats(_small_to_float64(a), _small_to_float64(b)))
+        return to_bits(result + literal(_WIDE_ROUNDER, "float64")) - like(a, _WIDE_ROUNDER_BITS)
 
     magnitudes = share((a ^ (a >> 63)) | (b ^ (b >> 63)))
     wide = _if_every_lane(magnitudes < like(a, 2**50), fast, _native(operation(a, b)))
