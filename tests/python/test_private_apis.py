@@ -5,9 +5,12 @@ The other private APIs are each on the only path of a test elsewhere:
 - `test_dynamic_shapes`: the saved guards
 - `test_small_sizes`: export's arithmetic on sizes, and `_IntWrapper`
 - `test_mutation`: the pass that drops copies into buffers
-- `test_backend`, `test_calling_convention`: AOTAutograd, and dynamo's context and lazy graphs
+- `test_backend`, `test_calling_convention`: AOTAutograd, freezing, and dynamo's context and
+  lazy graphs
 - `test_compiled_module`, `test_control_flow`, `test_leaks`: OpenMP, signals and the memory pool
-- `test_save_and_load`: the names of TVM's object files
+- `test_save_and_load`: the names of TVM's object files, and its loader for a path with no suffix
+- `test_cache`: where `zipfile` puts its next member
+- `test_quantized`: PT2E's operators
 - `test_cuda`: `cuda_func_call`
 """
 
@@ -15,6 +18,7 @@ import pytest
 import torch
 import tvm
 from torch._decomp import decomposition_table
+from torch._export.utils import _is_preservable_cia_op
 from tvm import relax
 
 from torch_relax_div.primitives.checks import branch
@@ -84,3 +88,12 @@ def test_schemas_and_decompositions():
     assert aten.einsum.default._can_decompose()
     assert not aten.mm.default._can_decompose()
     assert aten.mish.default in decomposition_table
+
+
+def test_composite_operators():
+    assert _is_preservable_cia_op(aten.einsum.default)
+    assert not _is_preservable_cia_op(aten.mm.default)
+    assert not _is_preservable_cia_op(aten.reshape.default)  # Its schema owns up to the view.
+    for layer in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu):
+        assert torch._C.DispatchKey.CompositeImplicitAutograd in layer.input.py_kernels
+        assert isinstance(layer.input._dispatch_cache, dict)

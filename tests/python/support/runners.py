@@ -128,7 +128,6 @@ def openvino_loader():
 
 def compile_in_torch(backend, is_frozen, case, folder):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / f"{backend}_{is_frozen}")
-    os.environ["TORCH_RELAX_DIV_CACHE"] = ""
     torch._inductor.config.freezing = is_frozen
     return torch.compile(case.module, backend=backend, dynamic=bool(case.dynamic_shapes))
 
@@ -136,7 +135,6 @@ def compile_in_torch(backend, is_frozen, case, folder):
 def compile_static(case, _):
     import torch_relax_div as trd
 
-    os.environ["TORCH_RELAX_DIV_CACHE"] = ""
     return trd.compile(case.module, case.args)
 
 
