@@ -75,7 +75,7 @@ def _keep_if(is_plain: Callable[[Any], bool]) -> Callable[..., Any]:
 
 
 # The other operators are read from their kernels.
-KEPT = {
+KEPT: dict[str, Callable[..., Any]] = {
     "relax.reshape": Lowering.keep,
     "relax.floor_divide": _floor_divide,
     f"relax.{NAMESPACE}.recurrence": Lowering.keep,
