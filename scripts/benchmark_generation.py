@@ -142,7 +142,7 @@ def _fill_cache(path):
     step = load(path)
     for start in range(0, CAPACITY, PROMPT):
         step(torch.randint(0, 999, (1, PROMPT)), torch.tensor(start))
-    return (peak() - bare) / sum(x.nbytes for x in (*step._native.weights, *step.state.values()))
+    return (peak() - bare) / sum(x.nbytes for x in (*step._build.weights(), *step.state.values()))
 
 
 def memory(stem):
@@ -160,7 +160,7 @@ def compare(name, stem, turns, flash):
     names = "prompt", *(f"depth {depth}" for depth in DEPTHS)
     figures = [f"{x} {a:.1f} / {b:.1f} = {a / b:.2f}" for x, a, b in zip(names, ours, theirs)]
     table = config.vocab_size, config.hidden_size  # A token reads one row of it.
-    streamed = sum(x.nbytes for x in step._native.weights if x.shape != table)
+    streamed = sum(x.nbytes for x in step._build.weights() if x.shape != table)
     return f"{'; '.join(figures)}; {streamed * ours[1] / bandwidth():.0%} of the bandwidth"
 
 

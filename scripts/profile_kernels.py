@@ -10,11 +10,13 @@ from tvm.runtime.vm import VMInstrumentReturnKind
 
 import torch_relax_div as trd
 from support.benchmark_cases import CASES, make_case
+from torch_relax_div.runtime.tvm_machine import TvmMachine
 
 
 def profile(run, args, repeats=20):
     """Each kernel's calls in one run, their total seconds, and the sizes of its tensors."""
-    machine, times, sizes, started = run.prepare().new_machine(), defaultdict(list), {}, [0.0]
+    loaded = TvmMachine(run._build)  # Unlike ours, it takes an instrument.
+    machine, times, sizes, started = loaded.new_machine(), defaultdict(list), {}, [0.0]
 
     def instrument(_function, name, is_before, _result, *arguments):
         if not is_before:
@@ -28,7 +30,7 @@ def profile(run, args, repeats=20):
 
     machine.set_instrument(instrument)
     for _ in range(repeats):
-        machine["main"](*args, run.prepare().weights)
+        machine["main"](*args, loaded.weights)
     calls = {
         name: len(seconds) // repeats
         for name, seconds in times.items()

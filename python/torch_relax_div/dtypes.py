@@ -8,8 +8,6 @@ HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 SUPPORTED = (torch.bool, *INTEGERS, *FLOATS)
-# A float up to this size is tame: no dot product of tame vectors comes near an overflow.
-TAME = 2.0**50
 
 
 def tvm_name(dtype: torch.dtype) -> str:

@@ -59,7 +59,7 @@ _RUNTIME_ERRORS: dict[str, type[Exception]] = {
     "ZeroDivisionError": DivisionByZero,
     "IndexError": IndexOutOfRange,
     "ValueError": ValueError,
-    "RuntimeError": RuntimeError,
+    **{x.__name__: x for x in (RuntimeError, NotImplementedError, MemoryError, OSError)},
 }
 
 
@@ -70,7 +70,7 @@ def check_message(kind: str, text: str) -> str:
 
 
 def failed_check(error: Exception) -> Exception | None:
-    """The Python exception for an error from TVM's virtual machine, if one of our checks failed."""
+    """The Python exception for an error of a runtime, if its text is bracketed so."""
     match = re.search(r"<<((\w+): (.*))>>", str(error), re.DOTALL)
     if match is None or match[2] not in _RUNTIME_ERRORS:
         return None

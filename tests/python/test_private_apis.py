@@ -7,7 +7,7 @@ The other private APIs are each on the only path of a test elsewhere:
 - `test_mutation`: the pass that drops copies into buffers
 - `test_backend`, `test_calling_convention`: AOTAutograd, freezing, and dynamo's context and
   lazy graphs
-- `test_compiled_module`, `test_control_flow`, `test_leaks`: OpenMP, signals and the memory pool
+- `test_compiled_module`, `test_control_flow`, `test_leaks`: OpenMP, and TVM's bytecode
 - `test_save_and_load`: the names of TVM's object files, and its loader for a path with no suffix
 - `test_cache`: where `zipfile` puts its next member
 - `test_quantized`: PT2E's operators
@@ -22,7 +22,6 @@ from torch._export.utils import _is_preservable_cia_op
 from tvm import relax
 
 from torch_relax_div.primitives.checks import branch
-from torch_relax_div.runtime.state import _holders
 
 aten = torch.ops.aten
 
@@ -42,15 +41,6 @@ def test_the_builtins_that_raise():
         builtin("match_prim_value")(True, integers(0), 0, 0, "our words")
     with pytest.raises(RuntimeError, match="our words"):
         builtin("match_shape")(tvm.runtime.ShapeTuple([1]), integers(0), 1, 0, 0, "our words")
-
-
-def test_a_storage_counts_its_views():
-    tensor = torch.zeros(3)
-    assert _holders(tensor) == 2
-    array = tensor.detach().numpy()
-    assert _holders(tensor) > 2
-    del array
-    assert _holders(tensor) == 2
 
 
 def test_the_builtins_that_read():

@@ -9,7 +9,7 @@ import pytest
 import torch_relax_div
 
 PACKAGE = Path(torch_relax_div.__file__).parent
-COMMON = {"dtypes", "errors"}
+COMMON = {"dtypes", "errors", "limits"}
 MAY_IMPORT = {
     "api": {"backends", "comparison", "frontend", "ir", "passes", "primitives", "runtime"},
     "comparison": {"frontend"},

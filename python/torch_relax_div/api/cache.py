@@ -16,7 +16,7 @@ from tvm.target import Target
 
 from ..passes.weights import detach_weights
 from ..runtime import file
-from ..runtime.library import Native
+from ..runtime.build import Build
 
 _FOLDER, _LIMIT = "TORCH_RELAX_DIV_CACHE", "TORCH_RELAX_DIV_CACHE_MB"
 _OURS = re.compile(r"[0-9a-f]{64}\.\w*\.?trd")  # An entry, or one that is being written.
@@ -95,20 +95,20 @@ class Entry:
             key = (*versions, str(target), str(context), tvm.ir.save_json(bare), *digests)
         return Entry(folder / f"{_digest(repr(key).encode())}.trd")
 
-    def read(self) -> Native | None:
+    def read(self) -> Build | None:
         with suppress(OSError, ValueError, RuntimeError), self._path.open("rb") as source:
-            native = file.read(source, self._path, is_lasting=True).native
+            (kept,) = file.read(source, self._path, is_lasting=True).builds
             os.utime(source.fileno())
-            return native
+            return kept
         return None
 
-    def write(self, native: Native) -> None:
+    def write(self, made: Build) -> None:
         folder, prefix = self._path.parent, f"{self._path.stem}."
         with (
             suppress(OSError),
             tempfile.NamedTemporaryFile("wb", -1, None, None, ".trd", prefix, folder) as own,
         ):
-            file.write(own, file.Contents(native, {}, {}, {}))
+            file.write(own, file.Contents([made], {}, {}, {}))
             own.flush()
             self._path.unlink(missing_ok=True)
             os.link(own.name, self._path)

@@ -146,7 +146,10 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print the result as JSON")
         if run in (_verify, _build, _bench):
             command.add_argument(
-                "--target", help="a TVM target's name or JSON (default: this processor)"
+                "--target",
+                action="append" if run is _build else "store",
+                help="a TVM target's name or JSON (default: this processor)"
+                + "; repeat it for one file with code for several processors" * (run is _build),
             )
         if run is _verify:
             command.add_argument(

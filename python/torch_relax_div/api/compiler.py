@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -10,47 +11,45 @@ import tvm
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 from tvm import relax
-from tvm.support import cc
 from tvm.target import Target, codegen
 
 from ..backends import get_pipeline, resolve_target
-from ..backends.cpu.openmp import with_thread_sharing
+from ..backends.cpu.threads import with_thread_hooks
 from ..backends.cuda.memory import with_borrowed_memory
 from ..frontend.capture import module as capture_module
 from ..frontend.entry_points import export_entry_points, translate_entry_points
 from ..passes.in_place import write_in_place
 from ..passes.weights import detach_weights
 from ..runtime import gpu, structure
+from ..runtime.build import Build
 from ..runtime.entry_point import EntryPoint
-from ..runtime.library import Native, open_library
+from ..runtime.file import Contents
 from ..runtime.module import CompiledModule
-from ..runtime.processor import architecture
-from ..runtime.state import State, compact
+from ..runtime.processor import architecture, instruction_sets
+from ..runtime.stored import move_to_huge_pages
+from ..runtime.tvm_machine import tvm_series
+from ..runtime.with_torch import to_stored
 from .cache import Entry
-from .linking import count_parts, library_in_parts, shared_library, unchecked
+from .linking import count_parts, library_in_parts, linker_for, shared_library, triple_of, unchecked
 from .progress import progress
 
 
-def _kernels(target: Target) -> gpu.Kernels:
+def _kernels(target: Target) -> dict[str, Any]:
     """TVM compiles them at once if it has found a driver."""
     has_driver = tvm.get_global_func("ffi.Module.create.cuda", allow_missing=True) is not None
-    return gpu.Kernels(str(target.attrs["arch"]), has_driver)
+    return asdict(gpu.Kernels(str(target.attrs["arch"]), has_driver))
 
 
-def build(
-    module: tvm.IRModule,
-    target: Target,
-    device: torch.device,
-    step: Callable[[str], None] = lambda _: None,
-) -> Native:
+def _built(
+    module: tvm.IRModule, target: Target, device: torch.device, step: Callable[[str], None]
+) -> Build:
     host = target if target.kind.name == "llvm" else target.host
-    triple = str(host.attrs.get("mtriple") or codegen.llvm_get_system_triple())
-    processor = triple.partition("-")[0].replace("arm64", "aarch64")
+    processor = triple_of(host).partition("-")[0]
     # Without a linker, LLVM compiles into this process, on one thread, and nothing can be kept.
-    can_link = host is target and processor == architecture() and cc.get_cc() is not None
-    entry = Entry.of(module, target) if can_link else None
-    if entry and (native := entry.read()):
-        return native
+    can_link = host is target and linker_for(host) is not None
+    entry = Entry.of(module, target) if can_link and processor == architecture() else None
+    if entry and (kept := entry.read()):
+        return kept
     step("generating kernels")
     module, weights = detach_weights(get_pipeline(target)(module))
     step("compiling kernels")
@@ -59,23 +58,36 @@ def build(
         with suppress(OSError, RuntimeError):
             library = library_in_parts(module, target)
     if library is None:
-        module = with_thread_sharing(module) if host is target else with_borrowed_memory(module)
+        module = with_thread_hooks(module) if host is target else with_borrowed_memory(module)
         with unchecked():
             executable = relax.build(module, target, relax_pipeline=None)
-    native = Native(
-        load=partial(open_library, library) if library else lambda: executable.mod,
-        weights=[torch.from_dlpack(weight) for weight in weights.tensors],
-        export=(lambda: library) if library else partial(shared_library, executable),
-        device=device,
+    stored = [to_stored(torch.from_dlpack(weight)) for weight in weights.tensors]
+    made = Build(
+        library=(lambda: library) if library else partial(shared_library, executable, host),
+        weights=lambda: stored,
+        device=str(device),
         architecture=processor,
         features=sorted(map(str, codegen.llvm_get_cpu_features(host))),
-        is_pooled=host is target,
+        tvm=tvm_series(),
+        gpu=None if host is target else _kernels(target),
         wild_flag=weights.wild,
-        kernels=None if host is target else _kernels(target),
+        module=None if library else executable.mod,
     )
     if entry and library:
-        entry.write(native)
-    return native
+        entry.write(made)
+    return made
+
+
+def build(
+    module: tvm.IRModule,
+    target: Target,
+    device: torch.device,
+    step: Callable[[str], None] = lambda _: None,
+) -> Build:
+    made = _built(module, target, device, step)
+    if made.wild_flag is not None:  # It generates step by step, and streams its weights each time.
+        move_to_huge_pages(made.weights())
+    return made
 
 
 def compile(
@@ -94,7 +106,8 @@ def compile(
             For several entry points: a dict of programs, or a module with a dict from the names of
             its methods to their `args`. Then `kwargs` and `dynamic_shapes` go by name too.
         dynamic_shapes: As in `torch.export.export`.
-        target: A TVM target, or anything that `tvm.target.Target` takes.
+        target: A TVM target, or anything that `tvm.target.Target` takes. A list of CPU targets
+            gives a module with code for each, which runs the best that the processor can.
         runtime_checks: As in `from_exported_program`.
     """
     with progress() as step:
@@ -120,10 +133,17 @@ def compile_exports(
     step: Callable[[str], None] = lambda _: None,
 ) -> CompiledModule:
     """For each entry point: what was exported, and the result of that."""
-    target, device = choose_target(target, *(x.exported for _, x in exports.values()))
+    exported = [x.exported for _, x in exports.values()]
+    targets = [
+        choose_target(x, *exported) for x in (target if isinstance(target, list) else [target])
+    ]
+    if len(targets) != 1 and {device.type for _, device in targets} != {"cpu"}:
+        raise ValueError("a list of targets must hold one GPU, or one CPU or more")
     step("translating")
     module, programs = translate_entry_points(exports, runtime_checks)
-    native = build(write_in_place(module) if device.type == "cpu" else module, target, device, step)
+    module = write_in_place(module) if targets[0][1].type == "cpu" else module
+    builds = [build(module, *chosen, step) for chosen in targets]
+    builds.sort(key=lambda x: -instruction_sets(x.features))
     entries = {}
     for (name, (model, export)), (function, program) in zip(exports.items(), programs.items()):
         spec = export.exported.call_spec.out_spec
@@ -135,11 +155,9 @@ def compile_exports(
             [weight.name for weight in program.state],
             [weight.name for weight in program.state if weight.node in program.mutations],
         )
-    initial = {x.name: compact(x.tensor) for program in programs.values() for x in program.state}
-    compiled = CompiledModule(native, entries, State(initial, initial, device))
-    if native.obstacle() is None:
-        compiled.prepare()
-    return compiled
+    state = [x for program in programs.values() for x in program.state]
+    initial = {x.name: to_stored(x.tensor).compact() for x in state}
+    return CompiledModule(Contents(builds, entries, initial, initial))
 
 
 def _unflatten(spec: pytree.TreeSpec, outputs: Any) -> Any:

@@ -15,6 +15,7 @@ from ..frontend.capture.autograd import through_autograd
 from ..frontend.capture.partition import partition
 from ..frontend.capture.program import capture_graph, leaves
 from ..frontend.exported_program import ExportedProgramTranslator
+from ..runtime import with_torch
 from ..runtime.library import Library
 from ..runtime.memory import unaliased
 from .compiler import build
@@ -30,7 +31,7 @@ def _compile_part(part: fx.GraphModule, runtime_checks: bool) -> Callable[..., l
     devices = {x.device for x in fakes if isinstance(x, torch.Tensor)} or {torch.device("cpu")}
     device = max(devices, key=lambda device: device.type != "cpu")
     module = ExportedProgramTranslator(runtime_checks=runtime_checks).translate_program(program)
-    library = Library(build(module, target_for_device(device), device))
+    library = Library(build(module, target_for_device(device), device), with_torch)
     is_passed = [
         isinstance(node.meta["val"], torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
         for node in program.user_inputs
@@ -45,7 +46,7 @@ def _compile_part(part: fx.GraphModule, runtime_checks: bool) -> Callable[..., l
             for x, passed in zip(inputs, is_passed)
             if passed
         ]
-        outputs = unaliased(library(arguments), arguments)
+        outputs = unaliased(with_torch, library(arguments), arguments)
         return [
             x if layout is None else _laid_out(x, *layout) for x, layout in zip(outputs, layouts)
         ]

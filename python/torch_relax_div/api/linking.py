@@ -4,6 +4,7 @@ LLVM ends the process if it cannot write an object file, so it is given none on 
 """
 
 import os
+import shutil
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +16,11 @@ from typing import Any
 import torch
 import tvm
 from tvm import relax, tirx
-from tvm.target import Target
+from tvm.support import cc
+from tvm.target import Target, codegen
 
-from ..backends.cpu.openmp import with_thread_sharing
+from ..backends.cpu.threads import with_thread_hooks
+from ..runtime.processor import architecture
 
 _OBJECTS = ("lib0.o", "devc.o")  # What `export_library` writes: the kernels, and the rest.
 _FEWEST_KERNELS = 6  # That repay an object file of their own.
@@ -26,6 +29,21 @@ _FEWEST_KERNELS = 6  # That repay an object file of their own.
 def unchecked() -> tvm.transform.PassContext:
     """The runtime and `main` check every argument, so each kernel need not check again."""
     return tvm.transform.PassContext(config={"tirx.disable_assert": True})
+
+
+def triple_of(target: Target) -> str:
+    triple = str(target.attrs.get("mtriple") or codegen.llvm_get_system_triple())
+    return triple.replace("arm64", "aarch64")
+
+
+def _cross_compiler(target: Target) -> str | None:
+    processor = triple_of(target).partition("-")[0]
+    return None if processor == architecture() else f"{processor}-linux-gnu-gcc"
+
+
+def linker_for(target: Target) -> str | None:
+    name = _cross_compiler(target)
+    return shutil.which(name) if name else cc.get_cc()
 
 
 def _in_memory(stack: ExitStack, link: Path) -> str:
@@ -39,10 +57,11 @@ def _write_object(target: Target, kernels: tvm.IRModule, path: str) -> None:
         tirx.build(kernels, target).write_to_file(path)
 
 
-def shared_library(
-    executable: Any, parts: Sequence[tvm.IRModule] = (), target: Any = None
-) -> bytes:
+def shared_library(executable: Any, target: Target, parts: Sequence[tvm.IRModule] = ()) -> bytes:
     """`parts` hold kernels that the executable calls. Each is compiled on a thread of its own."""
+    if (linker := linker_for(target)) is None:
+        tool = _cross_compiler(target) or "a C or C++ compiler"
+        raise RuntimeError(f"saving for {triple_of(target)} needs {tool} on the path, to link")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         names = *_OBJECTS, "library", *(f"part{n}.o" for n in range(len(parts)))
@@ -50,7 +69,11 @@ def shared_library(
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
             list(threads.map(partial(_write_object, target), parts, objects))
         executable.export_library(
-            library := os.readlink(link), addons=objects, workspace_dir=folder
+            library := os.readlink(link),
+            addons=objects,
+            workspace_dir=folder,
+            cc=linker,
+            options=["-Wl,--no-as-needed", "-lm"],
         )
         return Path(library).read_bytes()
 
@@ -71,5 +94,5 @@ def library_in_parts(module: tvm.IRModule, target: Target) -> bytes:
     for name in names if parts else ():
         rest.update_func(name, relax.ExternFunc(module[name].attrs["global_symbol"]))
     with unchecked():
-        executable = relax.build(with_thread_sharing(rest), target, relax_pipeline=None)
-    return shared_library(executable, parts, target)
+        executable = relax.build(with_thread_hooks(rest), target, relax_pipeline=None)
+    return shared_library(executable, target, parts)

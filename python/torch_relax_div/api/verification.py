@@ -15,6 +15,7 @@ from ..frontend.capture import module as capture_module
 from ..frontend.capture.program import capture, default_dtype, operator_name
 from ..frontend.capture.source import location
 from ..frontend.exported_program import ExportedProgramTranslator
+from ..runtime import with_torch
 from ..runtime.library import Library
 from .compiler import build, choose_target, compile_exports
 
@@ -78,8 +79,8 @@ def _first_divergence(
         program, lambda _: [translator.env[node] for node in nodes]
     )
     native = build(module, *choose_target(target, exported))
-    arguments = _cloned([*inputs, *(weight.tensor for weight in program.state)], native.device)
-    results = Library(native)(arguments)
+    arguments = _cloned([*inputs, *(weight.tensor for weight in program.state)], torch.device(native.device))
+    results = Library(native, with_torch)(arguments)
 
     def interpret() -> list[Any]:
         given = iter(_cloned(inputs, torch.device("cpu")))

@@ -7,12 +7,12 @@ from typing import Any
 import tvm
 from tvm import ir, relax, s_tir, sym, tirx
 
-from ..dtypes import TAME
 from ..ir.code import Buffer, Code, buffer, load
 from ..ir.function import OPAQUE, SCHEDULED, collect, rewrite, substitute
 from ..ir.scalar import index, is_float, literal, negate
 from ..ir.tags import WRITTEN, InPlace, Scatter, tag_of
 from ..ir.values import has_sizes, numel_of
+from ..limits import TAME
 from ..primitives.own_operators import NAMESPACE
 
 # Stands for a flag that is 0 while all floats in the state are tame, until it becomes a weight.

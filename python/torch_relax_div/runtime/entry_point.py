@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 
 from .library import Library
 from .memory import overlap, repeats_elements, unaliased
@@ -37,16 +36,18 @@ class EntryPoint:
         return [position for position, is_written in enumerate(marks) if is_written]
 
     def call(self, library: Library, state: State, args: tuple, kwargs: dict[str, Any]) -> Any:
-        inputs, given = self.signature.bind(args, kwargs, library.device)
+        framework = library.framework
+        inputs, given = self.signature.bind(args, kwargs, framework, library.device)
         with state.lock if self.state or self._written else nullcontext():
             held = [state.tensors[name] for name in self.state]
             arguments, targets = [*inputs, *held], [*given, *held]
             self._check_writable(given, state)
+            flag = state.trusted_flag() if library.takes_flag else None
             try:
-                results = library(arguments, self.function, state.trusted_flag(library))
+                results = library(arguments, self.function, flag)
             except ValueError as error:
                 shapes = [
-                    f"{path} {list(x.shape) if isinstance(x, torch.Tensor) else x}"
+                    f"{path} {x if isinstance(x, int) else list(x.shape)}"
                     for path, x in zip(self._names, inputs)
                 ]
                 raise ValueError(f"{error}; got {', '.join(shapes)}") from None
@@ -54,17 +55,16 @@ class EntryPoint:
             pending = [
                 (position, value)
                 for position, value in zip(self._written, results[count:])
-                if not _lies_in(value, targets[position], arguments[position])
+                if not _lies_in(framework, value, targets[position], arguments[position])
             ]
-            results = unaliased([*results[:count], *(value for _, value in pending)], arguments)
+            results = unaliased(
+                framework, [*results[:count], *(value for _, value in pending)], arguments
+            )
             for (position, _), value in zip(pending, results[count:]):
-                if isinstance(target := targets[position], np.ndarray):
-                    np.copyto(target, value.numpy())
-                else:
-                    target.detach().copy_(value)
+                framework.write(targets[position], value)
                 state.doubt(self._names[position : position + (position >= len(inputs))])
-            written_inputs = [given[n] for n in self._written if n < len(given)]
-            torch.autograd.graph.increment_version(filter(torch.is_tensor, written_inputs))
+            if self._written:
+                framework.mark_written([given[n] for n in self._written if n < len(given)])
         return self.rebuild(iter(results[:count]))
 
     def _check_writable(self, given: list[Any], state: State) -> None:
@@ -85,6 +85,7 @@ class EntryPoint:
                     raise ValueError(f"{rule} share memory with {self._names[other]}")
 
 
-def _lies_in(result: torch.Tensor, target: Any, passed: torch.Tensor) -> bool:
+def _lies_in(framework: Any, result: Any, target: Any, passed: Any) -> bool:
     """Whether the function has written to the target itself."""
-    return target is passed and result.data_ptr() == target.data_ptr() and target.is_contiguous()
+    is_there = target is passed and framework.address(result) == framework.address(target)
+    return is_there and framework.is_passable(target)

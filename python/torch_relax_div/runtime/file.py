@@ -3,71 +3,49 @@
 import copy
 import dataclasses
 import errno
+import hashlib
 import json
-import math
 import mmap
 import os
 import shutil
 import struct
 import tempfile
+import weakref
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager
+from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
-import torch
-import tvm
+import numpy as np
 
-from ..dtypes import tvm_name
-from . import gpu
+from ..errors import failed_check
+from . import native
+from .build import Build
 from .entry_point import EntryPoint
-from .library import Native, open_library
-from .memory import ALIGNMENT
+from .processor import libc_of
 from .signature import Dimension, Input, Signature
-from .state import is_zeros, zeros
+from .stored import ALIGNMENT, Stored, address, aligned
 from .structure import rebuilder
 
 FORMAT = "torch_relax_div"
 FORMAT_VERSION = 2
-_MANIFEST, _LIBRARY = "manifest.json", "library.so"
+_MANIFEST = "manifest.json"
 _HEADER, _ZIP64_HEADER, _PADDING_FIELD = 30, 50, 0xD935
 _STATES = "initial_state", "state"
-_NATIVE_FIELDS = "architecture", "features", "is_pooled", "wild_flag"
+_BUILD_FIELDS = "architecture", "features", "tvm", "gpu", "wild_flag"
 
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
-    native: Native
+    builds: Sequence[Build]  # The best comes first.
     entries: Mapping[str, EntryPoint]
-    initial_state: Mapping[str, torch.Tensor]
-    state: Mapping[str, torch.Tensor]
-
-
-def _tvm_series() -> str:
-    return ".".join(tvm.__version__.split(".")[:2])
-
-
-def _describe(tensor: torch.Tensor) -> dict[str, Any]:
-    return {
-        "dtype": tvm_name(tensor.dtype),
-        "shape": list(tensor.shape),
-        "is_zero": is_zeros(tensor),
-    }
-
-
-def _write_tensors(archive: zipfile.ZipFile, folder: str, tensors: Iterable[torch.Tensor]) -> None:
-    for number, tensor in enumerate(tensors):
-        member = zipfile.ZipInfo(f"{folder}/{number}")
-        # An extra field of zeros aligns the data, so that it can be mapped where it lies.
-        gap = -(archive.start_dir + _ZIP64_HEADER + len(member.filename) + 4) % ALIGNMENT
-        member.extra = struct.pack("<HH", _PADDING_FIELD, gap) + bytes(gap)
-        with archive.open(member, "w", force_zip64=True) as entry:
-            if tensor.numel() and not is_zeros(tensor):
-                entry.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+    initial_state: Mapping[str, Stored]
+    state: Mapping[str, Stored]
 
 
 @contextmanager
@@ -102,28 +80,52 @@ def _describe_entry(entry: EntryPoint) -> dict[str, Any]:
 
 
 def write(file: IO[bytes], contents: Contents) -> None:
-    native = contents.native
+    members: dict[str, Any] = {}
+    by_digest: dict[bytes, str] = {}
+
+    def describe(x: Stored, member: str, may_share: bool = False) -> dict[str, Any]:
+        data = b"" if x.data is None else x.data.data
+        if len(contents.builds) > 1:
+            earlier = by_digest.setdefault(hashlib.sha256(data).digest(), member)
+            member = earlier if may_share else member
+        members[member] = data
+        return {
+            "dtype": x.dtype,
+            "shape": list(x.shape),
+            "is_zero": x.data is None,
+            "member": member,
+        }
+
+    def describe_build(build: Build, folder: str) -> dict[str, Any]:
+        library = members[f"{folder}library.so"] = build.library()
+        weights = enumerate(build.weights())
+        return {
+            **{key: getattr(build, key) for key in _BUILD_FIELDS},
+            "device": build.device.partition(":")[0],
+            "libc": libc_of(library),
+            "library": f"{folder}library.so",
+            "weights": [describe(x, f"{folder}weights/{n}", bool(folder)) for n, x in weights],
+        }
+
+    first, *others = contents.builds
     manifest = {
         "format": FORMAT,
         "version": FORMAT_VERSION,
-        "tvm": _tvm_series(),
-        "device": native.device.type,
-        "gpu": native.kernels and dataclasses.asdict(native.kernels),
-        **{key: getattr(native, key) for key in _NATIVE_FIELDS},
+        **describe_build(first, ""),
+        "other_builds": [describe_build(x, f"other_builds/{n}/") for n, x in enumerate(others)],
         "entry_points": {name: _describe_entry(x) for name, x in contents.entries.items()},
-        **{
-            kind: [{"name": name, **_describe(x)} for name, x in getattr(contents, kind).items()]
-            for kind in _STATES
-        },
-        "weights": [_describe(x) for x in native.weights],
     }
-    library = native.export()
+    for kind in _STATES:
+        values = enumerate(getattr(contents, kind).items())
+        manifest[kind] = [{"name": name, **describe(x, f"{kind}/{n}")} for n, (name, x) in values]
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
-        archive.writestr(_LIBRARY, library)
-        _write_tensors(archive, "weights", native.weights)
-        for kind in _STATES:
-            _write_tensors(archive, kind, getattr(contents, kind).values())
+        for name, data in {_MANIFEST: json.dumps(manifest, indent=1).encode(), **members}.items():
+            member = zipfile.ZipInfo(name)
+            # An extra field of zeros aligns the data, so that it can be mapped where it lies.
+            gap = -(archive.start_dir + _ZIP64_HEADER + len(name) + 4) % ALIGNMENT
+            member.extra = struct.pack("<HH", _PADDING_FIELD, gap) + bytes(gap)
+            with archive.open(member, "w", force_zip64=True) as entry:
+                entry.write(data)
 
 
 @contextmanager
@@ -131,11 +133,13 @@ def _reading(name: object) -> Iterator[None]:
     """A changed byte can make `zipfile` or its decompressors raise nearly anything."""
     try:
         yield
-    except MemoryError:
-        raise
     except Exception as error:
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-            raise
+        cause = failed_check(error) or error
+        is_systems = isinstance(cause, OSError) and (
+            cause is not error or cause.errno not in (None, errno.EINVAL)
+        )
+        if is_systems or isinstance(cause, MemoryError):
+            raise cause from None
         raise ValueError(
             f"{name} is damaged, or is not a file that torch_relax_div saved"
         ) from error
@@ -160,57 +164,84 @@ def _read_entry(fields: dict[str, Any]) -> EntryPoint:
 
 
 def _from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
-    weights, state = ([x | {"is_zero": False} for x in manifest[k]] for k in ("weights", "state"))
-    names = [x["name"] for x in state]
+    def located(entries: list[Any], folder: str) -> list[Any]:
+        return [x | {"is_zero": False, "member": f"{folder}/{n}"} for n, x in enumerate(entries)]
+
+    names = [x["name"] for x in manifest["state"]]
     entry = {key: manifest[key] for key in ("signature", "outputs")}
-    entries = {"forward": {**entry, "function": "main", "state": names, "written": names}}
-    added = {"gpu": None, "wild_flag": None, "entry_points": entries, "weights": weights}
-    is_pooled = manifest["device"] == "cpu" and not manifest["has_dynamic_sizes"]
-    return manifest | added | {"is_pooled": is_pooled} | dict.fromkeys(_STATES, state)
+    return manifest | {
+        **dict.fromkeys(("gpu", "wild_flag", "libc")),
+        "library": "library.so",
+        "weights": located(manifest["weights"], "weights"),
+        "other_builds": [],
+        "entry_points": {
+            "forward": {**entry, "function": "main", "state": names, "written": names}
+        },
+        **{kind: located(manifest["state"], kind) for kind in _STATES},
+    }
 
 
-def _private_copy(archive: zipfile.ZipFile, name: str) -> torch.Tensor:
-    """Unused rows stay on disk, and the archive may change freely."""
-    with tempfile.NamedTemporaryFile() as own, archive.open(name) as member:
-        shutil.copyfileobj(member, own)
-        own.flush()
-        return torch.from_file(own.name, shared=False, size=own.tell(), dtype=torch.uint8)
+class _Archive:
+    def __init__(self, source: IO[bytes], name: object, is_lasting: bool):
+        self._file = open(os.dup(source.fileno()), "rb")  # noqa: SIM115  Other builds are read later.
+        weakref.finalize(self, self._file.close)
+        self._zip, self._name, self._is_lasting = zipfile.ZipFile(self._file), name, is_lasting
+
+    def read(self, member: str) -> bytes:
+        """It is verified before any of it runs."""
+        with _reading(self._name):
+            return self._zip.read(member)
+
+    def _locate(self, entry: dict[str, Any]) -> tuple[int, int, int]:
+        member = self._zip.getinfo(entry["member"])
+        self._zip.open(member).close()  # It checks the member's own header.
+        lengths = os.pread(self._file.fileno(), 4, member.header_offset + _HEADER - 4)
+        offset = member.header_offset + _HEADER + sum(struct.unpack("<HH", lengths))
+        size = 0 if entry["is_zero"] else Stored(entry["dtype"], entry["shape"], None).nbytes
+        if member.file_size != size or offset + size > self._zip.start_dir:
+            raise zipfile.BadZipFile(member.filename)
+        return offset, size, member.CRC
+
+    def _in_place(self, members: list[tuple[int, int, int]]) -> list[np.ndarray]:
+        pages = np.frombuffer(mmap.mmap(self._file.fileno(), 0, mmap.MAP_PRIVATE), np.uint8)
+        parts: list[Any] = [pages[offset:][:size] for offset, size, _ in members]
+        with ThreadPoolExecutor() as threads:
+            if list(threads.map(zlib.crc32, parts)) != [checksum for *_, checksum in members]:
+                raise zipfile.BadZipFile
+        return parts
+
+    def _in_snapshot(self, members: list[tuple[int, int, int]]) -> list[np.ndarray]:
+        rest, parts = np.frombuffer(native.snapshot(self._file.fileno(), members), np.uint8), []
+        for _, size, _ in members:
+            parts.append(rest[:size])
+            rest = rest[aligned(size) :]
+        return parts
+
+    def tensors(self, entries: list[Any]) -> list[Stored]:
+        with _reading(self._name):
+            fetch = self._in_place if self._is_lasting else self._in_snapshot
+            return [
+                Stored(x["dtype"], tuple(x["shape"]), None if x["is_zero"] else data)
+                for x, data in zip(entries, fetch(list(map(self._locate, entries))))
+            ]
 
 
-def _in_place(pages: mmap.mmap, archive: zipfile.ZipFile, name: str) -> torch.Tensor:
-    member = archive.getinfo(name)
-    lengths = struct.unpack_from("<HH", pages, member.header_offset + _HEADER - 4)
-    data = memoryview(pages)[member.header_offset + _HEADER + sum(lengths) :][: member.file_size]
-    if zlib.crc32(data) != member.CRC:
-        raise zipfile.BadZipFile(name)
-    return torch.frombuffer(data, dtype=torch.uint8)
+def _device(kind: str) -> str:
+    if kind == "cpu":
+        return kind
+    if not (find_spec("torch") and find_spec("tvm")):
+        raise RuntimeError("the program was built for a GPU, and needs torch and TVM to run")
+    from . import gpu
 
-
-def _read_tensors(
-    fetch: Callable[[str], torch.Tensor], kind: str, entries: list[Any]
-) -> list[torch.Tensor]:
-    def tensor(number: int, entry: dict[str, Any]) -> torch.Tensor:
-        # A packed weight may have a dtype that no program has, such as uint16 for bfloat16.
-        shape, dtype = entry["shape"], getattr(torch, entry["dtype"])
-        if entry["is_zero"] or not math.prod(shape):
-            return zeros(shape, dtype)
-        return fetch(f"{kind}/{number}").view(dtype).view(shape)
-
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        return list(threads.map(tensor, range(len(entries)), entries))
-
-
-def _open_library(contents: bytes, source_for: torch.device | None) -> Any:
-    with gpu.target(source_for) if source_for else nullcontext():
-        return open_library(contents)
+    return str(gpu.current())
 
 
 def read(
-    source: IO[bytes], name: object, device: torch.device | None = None, is_lasting: bool = False
+    source: IO[bytes], name: object, device: str | None = None, is_lasting: bool = False
 ) -> Contents:
     """A source that `is_lasting` is a file that nobody will write to, and is mapped as it lies."""
     with _reading(name):
-        archive = zipfile.ZipFile(source)
+        archive = _Archive(source, name, is_lasting)
         manifest = json.loads(archive.read(_MANIFEST))
         if manifest["format"] != FORMAT:
             raise KeyError("format")
@@ -218,30 +249,31 @@ def read(
         manifest = _from_format_1(manifest) if version == 1 else manifest
     if version not in (1, FORMAT_VERSION):
         raise ValueError(f"{name} has format version {version}; upgrade torch_relax_div to load it")
-    if manifest["tvm"] != _tvm_series():
-        raise ValueError(
-            f"{name} was built with TVM {manifest['tvm']}, and TVM {_tvm_series()} is installed"
+    described = manifest, *manifest["other_builds"]
+    builds = [
+        Build(
+            cache(partial(archive.read, fields["library"])),
+            cache(partial(archive.tensors, fields["weights"])),
+            device or _device(fields["device"]),
+            **{key: fields[key] for key in (*_BUILD_FIELDS, "libc")},
         )
-    kernels = manifest["gpu"] and gpu.Kernels(**manifest["gpu"])
-    device = device or (gpu.current() if manifest["device"] == "cuda" else torch.device("cpu"))
-    may_hold_source = device.type == "cuda" and not (kernels and kernels.are_compiled)
-    native = Native(
-        load=lambda: _open_library(library, device if may_hold_source else None),
-        export=lambda: library,
-        weights=[],
-        device=device,
-        kernels=kernels,
-        **{key: manifest[key] for key in _NATIVE_FIELDS},
+        for fields in described
+    ]
+    obstacles = [build.obstacle() for build in builds]
+    if None not in obstacles:
+        raise RuntimeError(f"cannot load {name}: {obstacles[-1]}")
+    chosen = obstacles.index(None)
+    # One snapshot holds all that this machine needs, in the order of the C interface's.
+    pairs = [x for pair in zip(manifest["state"], manifest["initial_state"]) for x in pair]
+    tensors = archive.tensors([*described[chosen]["weights"], *pairs])
+    weights, held = tensors[: len(tensors) - len(pairs)], tensors[len(tensors) - len(pairs) :]
+    library = builds[chosen].library()
+    builds[chosen] = dataclasses.replace(
+        builds[chosen], library=lambda: library, weights=lambda: weights
     )
-    if (obstacle := native.obstacle()) is not None:
-        raise RuntimeError(f"cannot load {name}: {obstacle}")
-    with _reading(name):
-        library = archive.read(_LIBRARY)  # This verifies its checksum before any of it runs.
-        entries = {name: _read_entry(x) for name, x in manifest["entry_points"].items()}
-        fetch = partial(_private_copy, archive)
-        if is_lasting:
-            fetch = partial(_in_place, mmap.mmap(source.fileno(), 0, mmap.MAP_PRIVATE), archive)
-        native.weights.extend(_read_tensors(fetch, "weights", manifest["weights"]))
-        names = [entry["name"] for entry in manifest["state"]]
-        states = (dict(zip(names, _read_tensors(fetch, x, manifest[x]))) for x in _STATES)
-        return Contents(native, entries, *states)
+    if builds[chosen].wild_flag is not None and not is_lasting:
+        for x in filter(lambda x: len(x.shape) == 1, weights):
+            native.use_huge_pages(address(x.data), x.nbytes)
+    names = [entry["name"] for entry in manifest["state"]]
+    entries = {name: _read_entry(x) for name, x in manifest["entry_points"].items()}
+    return Contents(builds, entries, dict(zip(names, held[1::2])), dict(zip(names, held[::2])))

@@ -2,23 +2,25 @@
 
 import math
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
-import torch
+import numpy as np
 
 from .module import CompiledModule
 
 
 def _sample(
-    logits: torch.Tensor, temperature: float, top_k: int | None, top_p: float, random: Any
+    logits: np.ndarray, temperature: float, top_k: int | None, top_p: float, random: Any
 ) -> int:
     if temperature == 0:
         return int(logits.argmax())
-    logits, tokens = logits.float().cpu().topk(min(top_k or len(logits), len(logits)))
-    weights = ((logits - logits[0]) / temperature).softmax(0)
-    weights[1:][weights.cumsum(0)[:-1] >= top_p] = 0
-    return int(tokens[weights.multinomial(1, generator=random)])
+    tokens = np.argsort(-logits)[:top_k]
+    totals = np.exp((logits[tokens] - logits[tokens[0]]).astype(float) / temperature).cumsum()
+    if not np.isfinite(totals[-1]):
+        raise RuntimeError("the logits hold NaN or inf")
+    totals = totals[: totals.searchsorted(top_p * totals[-1]) + 1]
+    return int(tokens[totals.searchsorted(random.random() * totals[-1])])
 
 
 class TextGenerator:
@@ -36,7 +38,7 @@ class TextGenerator:
 
     def stream(
         self,
-        prompt: Sequence[int] | torch.Tensor,
+        prompt: Any,
         max_tokens: int | None = None,
         *,
         stop: int | Collection[int] = (),
@@ -49,27 +51,28 @@ class TextGenerator:
 
         Each request has a cache of its own. A temperature of 0 takes the likeliest token.
         """
-        tokens = torch.as_tensor(prompt)
-        tokens = tokens.squeeze(0) if tokens.ndim == 2 else tokens
-        if tokens.ndim != 1 or not 0 < len(tokens) < self.capacity or tokens.is_floating_point():
+        tokens = np.array(prompt.tolist() if hasattr(prompt, "tolist") else prompt)
+        tokens = tokens[0] if tokens.ndim == 2 and len(tokens) == 1 else tokens
+        if tokens.ndim != 1 or not 0 < len(tokens) < self.capacity or tokens.dtype.kind not in "iu":
             raise ValueError(
                 f"expected one prompt of 1 to {self.capacity - 1} token numbers, "
                 f"got {tokens.dtype} {list(tokens.shape)}"
             )
         if not (0 <= temperature < math.inf and 0 < top_p <= 1 and (top_k is None or top_k > 0)):
             raise ValueError("expected temperature >= 0, top_k > 0 and 0 < top_p <= 1")
-        random = None if seed is None else torch.Generator().manual_seed(seed)
+        random = np.random.default_rng(seed)
         room, stops = self.capacity - len(tokens), {stop} if isinstance(stop, int) else set(stop)
 
-        def generate(new: torch.Tensor) -> Iterator[int]:
-            step, start = self.module.with_fresh_state(), 0
+        def generate(new: np.ndarray) -> Iterator[int]:
+            step, start, framework = self.module.with_fresh_state(), 0, self.module.framework
             for _ in range(room if max_tokens is None else min(room, max_tokens)):
-                for piece in new.to(step.device, torch.int64).split(self._longest_piece):
-                    logits = step(piece[None], torch.tensor(start, device=step.device))
-                    start += len(piece)
-                if (token := _sample(logits, temperature, top_k, top_p, random)) in stops:
+                for first in range(0, len(new), self._longest_piece):
+                    arrays = new[None, first : first + self._longest_piece], np.array(start + first)
+                    logits = step(*(framework.from_numpy(x, step.device) for x in arrays))
+                token = _sample(framework.to_floats(logits), temperature, top_k, top_p, random)
+                if token in stops:
                     return
                 yield token
-                new = torch.tensor([token])
+                start, new = start + len(new), np.array([token])
 
-        return generate(tokens)
+        return generate(tokens.astype(np.int64))

@@ -11,8 +11,6 @@ import torch
 import tvm
 import tvm_ffi
 
-from .memory import placed
-
 ALLOCATE, SCRATCH = "torch_relax_div.allocate", "torch_relax_div.scratch"
 LET_GO = "torch_relax_div_let_go"  # A virtual machine holds its last result, until this is called.
 NO_GPU = "torch finds no GPU: install an NVIDIA driver and a CUDA build of torch"
@@ -55,7 +53,8 @@ def target(device: torch.device) -> Any:
     return tvm.target.Target({"kind": "cuda", "arch": architecture(device)}, host="llvm")
 
 
-def obstacle(kernels: Kernels | None, device: torch.device) -> str | None:
+def obstacle(kernels: Any, name: str) -> str | None:
+    device = torch.device(name)
     if not torch.cuda.is_available():
         return NO_GPU
     if not tvm.cuda(device.index).exist:
@@ -89,10 +88,14 @@ def _scratch(slot: int, size: int) -> int:
     return _call.scratch.setdefault(slot, _block(size)).data_ptr()
 
 
+def _strides(x: torch.Tensor) -> tuple[int, ...]:
+    return torch.empty(x.shape, device="meta").stride()
+
+
 def _in_own_storage(x: Any) -> Any:
     """`record_stream` ignores a tensor that came through DLPack."""
     storage = _call.storages.get(x.data_ptr()) if isinstance(x, torch.Tensor) else None
-    return x if storage is None else placed(x, storage)
+    return x if storage is None else x.new_empty(0).set_(storage, 0, x.shape, _strides(x))
 
 
 def run(device: torch.device, main: Callable[[], list[Any]]) -> list[Any]:

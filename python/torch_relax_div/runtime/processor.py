@@ -1,23 +1,28 @@
-"""Compares the instructions that a library may use with those that this processor has."""
+"""Compares what a library needs with what this machine has."""
 
+import re
 from collections.abc import Iterable
 
-import torch
+from . import native
 
-
-def _spelling(feature: str) -> str:
-    """LLVM writes "sse4.1" and "fma" for torch's "sse4_1" and "fma3"."""
-    return (
-        "fma" if feature == "fma3" else feature.replace("_", "").replace(".", "").replace("-", "")
-    )
+_FEATURES = native.features()
 
 
 def architecture() -> str:
-    return str(torch.cpu.get_capabilities()["architecture"]).replace("arm64", "aarch64")
+    return native.ARCHITECTURE
 
 
 def missing_features(features: Iterable[str]) -> list[str]:
-    absent = {
-        _spelling(name) for name, value in torch.cpu.get_capabilities().items() if value is False
-    }
-    return sorted(feature for feature in features if _spelling(feature) in absent)
+    return sorted(feature for feature in features if _FEATURES.get(feature) is False)
+
+
+def instruction_sets(features: Iterable[str]) -> int:
+    """LLVM's features also say what is quick, and those do not count."""
+    return len(_FEATURES.keys() & features)
+
+
+def libc_of(library: bytes) -> str | None:
+    """The latest version of the C library that its symbols name."""
+    versions = re.findall(rb"\0GLIBC_(\d+(?:\.\d+)+)(?=\0)", library)
+    latest = max(versions, key=lambda x: list(map(int, x.split(b"."))), default=None)
+    return latest and f"glibc {latest.decode()}"

@@ -5,11 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-
-from ..dtypes import tvm_name
 
 
 @dataclass(frozen=True)
@@ -42,12 +37,6 @@ class Input:
         return self.dtype is not None or self.integer is not None
 
 
-def leaves_by_path(name: str, value: Any) -> dict[str, Any]:
-    if isinstance(value, torch.Tensor):
-        return {name: value}
-    return {name + pytree.keystr(path): leaf for path, leaf in pytree.tree_leaves_with_path(value)}
-
-
 def _same_value(a: Any, b: Any) -> bool:
     """Unlike `==`, this tells 2 from 2.0 and 0.0 from -0.0, which give different results."""
     return type(a) is type(b) and repr(a) == repr(b)
@@ -57,44 +46,29 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _as_tensor(path: str, value: Any) -> torch.Tensor:
-    if isinstance(value, np.ndarray):
-        if not (
-            value.flags.writeable
-            and value.dtype.isnative
-            and all(s >= 0 and s % value.itemsize == 0 for s in value.strides)
-        ):
-            value = np.array(value, value.dtype.newbyteorder("="), order="C")
-        return torch.from_numpy(value)
-    if not isinstance(value, torch.Tensor):
-        raise TypeError(f"{path}: expected a tensor, got {type(value).__name__}")
-    if is_traceable_wrapper_subclass(value):
-        raise TypeError(f"{path}: expected a plain tensor, got a {type(value).__name__}")
-    if value.layout != torch.strided or value.is_nested:
-        raise TypeError(f"{path}: expected a dense tensor, got a sparse or nested one")
-    return value
-
-
 def _as_laid_out(
-    path: str, x: torch.Tensor, order: list[int], from_start: bool, needs: str
-) -> torch.Tensor:
+    framework: Any, path: str, x: Any, order: list[int], from_start: bool, needs: str
+) -> Any:
     """The tensor that `main` needs in order to see the memory behind `x`.
 
     The example's axes lay in `order`, and `from_start` says that offsets count from the storage's
     start. The program `needs` the same "order", only the "memory", or "both" it and the elements.
     """
-    offset = 0 if from_start else x.storage_offset()
-    steps = [x.stride(axis) for axis in order if x.shape[axis] > 1 and x.stride(axis)]
-    if not x.numel() or (needs == "order" and steps == sorted(steps, reverse=True)):
+    given, own_offset, room = framework.layout_of(x)
+    offset, count, strides = 0 if from_start else own_offset, 1, [0] * len(order)
+    for axis in reversed(order):
+        strides[axis], count = count, count * x.shape[axis]
+    long = [axis for axis in order if x.shape[axis] > 1]
+    steps = [given[axis] for axis in long if given[axis]]
+    if not count or (needs == "order" and steps == sorted(steps, reverse=True)):
         return x
-    if x.permute(order).is_contiguous() and offset == x.storage_offset():
+    if all(given[axis] == strides[axis] for axis in long) and offset == own_offset:
         return x
-    strides = torch.empty_permuted(x.shape, order, device="meta").stride()
-    if needs == "memory" and (offset + x.numel()) * x.itemsize <= x.untyped_storage().nbytes():
-        return x.as_strided(x.shape, strides, offset)
+    if needs == "memory" and offset + count <= room:
+        return framework.restrided(x, strides, offset)
     raise ValueError(
-        f"{path}: the program depends on its layout in memory; expected strides {strides} and "
-        f"storage offset {offset}, got {x.stride()} and {x.storage_offset()}"
+        f"{path}: the program depends on its layout in memory; expected strides {tuple(strides)} "
+        f"and storage offset {offset}, got {given} and {own_offset}"
     )
 
 
@@ -104,7 +78,7 @@ class Signature:
     positional: Sequence[str]  # The parameters that may be given by position, in order.
     defaults: dict[str, Any] = field(default_factory=dict)  # Those that are plain Python values.
 
-    def _leaves(self, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _leaves(self, framework: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
         if len(args) > len(self.positional):
             raise TypeError(
                 f"expected at most {len(self.positional)} positional arguments "
@@ -115,14 +89,14 @@ class Signature:
             raise TypeError(f"got multiple values for argument {min(twice)}")
         leaves = {}
         for name, value in (named | kwargs).items():
-            leaves.update(leaves_by_path(name, value))
+            leaves.update(framework.leaves_by_path(name, value))
         return leaves
 
     def bind(
-        self, args: tuple, kwargs: dict[str, Any], device: torch.device
+        self, args: tuple, kwargs: dict[str, Any], framework: Any, device: Any
     ) -> tuple[list[Any], list[Any]]:
         """The tensors and ints that `main` takes, in its order, and the values given for them."""
-        leaves = self._leaves(args, kwargs)
+        leaves = self._leaves(framework, args, kwargs)
         bound: list[Any] = []
         given = []
         sizes: dict[str, tuple[int, str]] = {}
@@ -132,11 +106,12 @@ class Signature:
                 raise TypeError(f"missing argument {path}")
             value = leaves.pop(path) if path in leaves else self.defaults[path]
             if expected.dtype is not None:
-                tensor = _checked_tensor(expected, _as_tensor(path, value), device, sizes)
+                given.append(framework.as_given(path, value))
+                x = framework.as_tensor(given[-1])
+                _check_tensor(expected, framework, x, device, sizes)
                 bound.append(
-                    _as_laid_out(path, tensor, **expected.layout) if expected.layout else tensor
+                    _as_laid_out(framework, path, x, **expected.layout) if expected.layout else x
                 )
-                given.append(value)
             elif expected.integer is not None:
                 if type(value := _plain(value)) is not int:
                     raise TypeError(f"{path}: expected an int, got {type(value).__name__}")
@@ -172,14 +147,14 @@ def _check_size(
         raise ValueError(f"{what}: expected {earlier}, to equal {source}, got {size}")
 
 
-def _checked_tensor(
-    expected: Input, tensor: torch.Tensor, device: torch.device, sizes: dict[str, tuple[int, str]]
-) -> torch.Tensor:
-    path, shape = expected.path, tensor.shape
-    if tvm_name(tensor.dtype) != expected.dtype:
-        raise TypeError(f"{path}: expected dtype {expected.dtype}, got {tvm_name(tensor.dtype)}")
-    if tensor.device != device:
-        raise ValueError(f"{path}: expected a tensor on {device}, got one on {tensor.device}")
+def _check_tensor(
+    expected: Input, framework: Any, x: Any, device: Any, sizes: dict[str, tuple[int, str]]
+) -> None:
+    path, shape = expected.path, x.shape
+    if (dtype := framework.dtype_name(x)) != expected.dtype:
+        raise TypeError(f"{path}: expected dtype {expected.dtype}, got {dtype}")
+    if framework.device_of(x) != device:
+        raise ValueError(f"{path}: expected a tensor on {device}, got one on {x.device}")
     if len(shape) != len(expected.shape) or any(
         isinstance(wanted, int) and wanted != size for wanted, size in zip(expected.shape, shape)
     ):
@@ -189,4 +164,3 @@ def _checked_tensor(
     for axis, wanted in enumerate(expected.shape):
         if isinstance(wanted, Dimension):
             _check_size(wanted, shape[axis], f"dimension {axis} of {path}", sizes)
-    return tensor

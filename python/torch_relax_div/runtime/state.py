@@ -1,49 +1,19 @@
 """The buffers that a program writes to."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
-import torch
+import numpy as np
 
-from ..dtypes import TAME
-from .library import Library
-from .memory import fresh_pages, placed
-
-_SMALLEST_MAPPED = 1 << 16  # Bytes.
+from .stored import Stored
 
 
-def compact(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy on the CPU. One of zeros, such as an empty cache, takes no memory."""
-    tensor = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    is_zero = tensor.numel() > 1 and not tensor.view(-1).view(torch.uint8).any()
-    return zeros(tensor.shape, tensor.dtype) if is_zero else tensor
-
-
-def is_zeros(tensor: torch.Tensor) -> bool:
-    """Of a compact one."""
-    return not any(tensor.stride()) and tensor.numel() > 1
-
-
-def zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.zeros((), dtype=dtype, device="cpu").expand(shape)
-
-
-def _own(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    if device.type != "cpu" or not is_zeros(tensor) or tensor.nbytes < _SMALLEST_MAPPED:
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
-    return placed(tensor, fresh_pages(tensor.nbytes))
-
-
-def _is_tame(tensor: torch.Tensor) -> bool:
-    return not tensor.numel() or all(abs(x.item()) <= TAME for x in tensor.aminmax())
-
-
-def _holders(tensor: torch.Tensor) -> int:
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
-
-
-class State(Mapping[str, torch.Tensor]):
+class State(Mapping[str, Any]):
     """It knows whether its floats are all tame, which lets attention skip what a mask hides.
 
     Kernels set `wild` when they write a value that is not. A caller may write anything, through
@@ -52,34 +22,46 @@ class State(Mapping[str, torch.Tensor]):
 
     def __init__(
         self,
-        initial: Mapping[str, torch.Tensor],
-        current: Mapping[str, torch.Tensor],
-        device: torch.device,
+        initial: Mapping[str, Stored],
+        current: Mapping[str, Stored],
+        framework: Any,
+        device: Any,
     ):
-        self.initial, self._start, self._device = initial, current, device
+        self.initial, self._start = initial, current
+        self._framework, self._device, self._is_on_host = framework, device, str(device) == "cpu"
         self.lock = threading.RLock()
-        with torch.inference_mode(False):
-            self.wild = torch.zeros(1, dtype=torch.uint8, device="cpu")
-        self._doubted = {name for name, x in current.items() if not is_zeros(x)}
-        self._lent: set[str] = set()
+        self.wild = Stored("uint8", [1], None).copied()
+        self._doubted = {name for name, x in current.items() if x.data is not None}
+        self._memory: dict[str, Stored] = {}  # Of the tensors, if they are on the CPU.
+        self._loans: dict[str, list[weakref.ref]] = defaultdict(list)
 
     @cached_property
-    def tensors(self) -> dict[str, torch.Tensor]:
-        start, self._start = self._start, {}
-        with torch.inference_mode(False):
-            return {name: _own(x, self._device) for name, x in start.items()}
+    def tensors(self) -> dict[str, Any]:
+        own, self._start = {name: x.copied() for name, x in self._start.items()}, {}
+        self._memory = own if self._is_on_host else {}
+        return {name: self._framework.from_stored(x, self._device) for name, x in own.items()}
 
-    def current(self) -> dict[str, torch.Tensor]:
+    def current(self) -> dict[str, Stored]:
         """A compact copy."""
         with self.lock:
-            return {name: compact(x) for name, x in (self._start or self.tensors).items()}
+            values = self._start or self._memory
+            values = values or {k: self._framework.to_stored(x) for k, x in self.tensors.items()}
+            return {name: x.compact() for name, x in values.items()}
 
-    def __getitem__(self, name: str) -> torch.Tensor:
+    def __getitem__(self, name: str) -> Any:
         with self.lock:
-            view = self.tensors[name].detach()
+            tensor = self.tensors[name]
+            if not self._is_on_host:
+                self._loans[name] = [weakref.ref(tensor)]
+                return tensor.detach()
+            # Every view of what is handed out keeps this array alive, and nothing else does.
+            loan = np.frombuffer(self._memory[name].data.data, np.uint8)
+            self._loans[name] = [
+                *(x for x in self._loans[name] if x() is not None),
+                weakref.ref(loan),
+            ]
             self._doubted.add(name)
-            self._lent.add(name)
-            return view
+            return self._framework.from_stored(replace(self._memory[name], data=loan), self._device)
 
     def __contains__(self, name: object) -> bool:
         return name in self.initial
@@ -91,30 +73,30 @@ class State(Mapping[str, torch.Tensor]):
         return len(self.initial)
 
     def reset(self) -> None:
+        framework = self._framework
         with self.lock:
             for name, tensor in self.tensors.items():
-                tensor.copy_(self.initial[name])
+                framework.write(
+                    tensor, framework.from_stored(self.initial[name].copied(), self._device)
+                )
             self.doubt(self)
-            self.wild.zero_()
+            self.wild.data[0] = 0
 
     def doubt(self, names: Iterable[str]) -> None:
         """They were written to, and not by a kernel that reports."""
         self._doubted.update(names)
 
     def is_lent(self, name: str) -> bool:
-        """Whether a caller holds a view of it. It counts itself, and its storage's object."""
-        if name in self._lent and _holders(self.tensors[name]) <= 2:
-            self._lent.remove(name)
-        return name in self._lent
+        """Whether a caller may hold a view of it."""
+        return name in self._loans and any(loan() is not None for loan in self._loans[name])
 
-    def trusted_flag(self, library: Library) -> torch.Tensor | None:
-        """The flag, unless the library has no use for it or it may be out of date."""
-        if not library.takes_flag:
-            return None
-        for name in [x for x in self._doubted if self.tensors[x].is_floating_point()]:
+    def trusted_flag(self) -> Stored | None:
+        """The flag, unless it may be out of date."""
+        for name in [x for x in self._doubted if "float" in self.initial[x].dtype]:
             if self.is_lent(name):
                 self.doubt(self)  # This call's kernels will not report to the flag.
                 return None
-            self.wild |= not _is_tame(self.tensors[name])
+            if self.tensors and not self._memory[name].is_tame():
+                self.wild.data[0] = 1
         self._doubted.clear()
         return self.wild

@@ -1,11 +1,10 @@
 """The containers around a program's outputs, as plain data that can be saved."""
 
 import json
+import sys
 from collections import OrderedDict, namedtuple
 from collections.abc import Callable, Iterator
 from typing import Any
-
-from torch.utils import _pytree as pytree
 
 Structure = dict[str, Any] | None  # None is a leaf.
 
@@ -39,7 +38,8 @@ def _as_json(value: Any) -> Any:
         return None
 
 
-def describe(spec: pytree.TreeSpec) -> Structure:
+def describe(spec: Any) -> Structure:
+    """Of one of torch's `TreeSpec`s."""
     if spec.is_leaf():
         return None
     cls: Any = spec.context if spec.type is namedtuple else spec.type
@@ -72,7 +72,8 @@ def _constructor(structure: dict[str, Any]) -> Callable[[list[Any]], Any]:
         return _SEQUENCES[name]
     if "fields" in structure:
         return namedtuple(name.rpartition(".")[2], structure["fields"])._make  # type: ignore[attr-defined]
-    for cls, node in pytree.SUPPORTED_NODES.items():
+    pytree = sys.modules.get("torch.utils._pytree")
+    for cls, node in pytree.SUPPORTED_NODES.items() if pytree else ():
         if "context" in structure and _class_name(cls) == name:
             return lambda children: node.unflatten_fn(children, structure["context"])
     return lambda children: _MAPPINGS.get(name, Record)(zip(structure["keys"], children))

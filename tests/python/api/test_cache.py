@@ -11,7 +11,7 @@ from torch import nn
 
 import torch_relax_div as trd
 from support.harness import assert_matches
-from torch_relax_div.api import cli, compiler
+from torch_relax_div.api import cli, compiler, linking
 
 X = torch.randn(3, 40, generator=torch.Generator().manual_seed(0))
 
@@ -109,7 +109,7 @@ def test_it_is_left_out_where_it_cannot_work(builds, folder, monkeypatch, troubl
     elif trouble == "a file":
         folder.touch()
     else:
-        monkeypatch.setattr(compiler.cc, "get_cc", lambda: None if "no" in trouble else "false")
+        monkeypatch.setattr(linking.cc, "get_cc", lambda: None if "no" in trouble else "false")
     assert [builds(torch.sin), builds(torch.sin)] == [True, True]
 
 

@@ -33,7 +33,7 @@ def test_methods_share_the_weights_and_the_state(tmp_path):
     examples, n = {"remember": (x, at), "recall": (x[:1],), "forward": (x[:1],)}, Dim("n", max=5)
     run = trd.compile(model, examples, dynamic_shapes={"remember": ({0: n}, {0: n})})
     assert list(run.entry_points) == list(examples)
-    assert sum(x.nbytes for x in run._native.weights) < 1.5 * model.linear.weight.nbytes
+    assert sum(x.nbytes for x in run._build.weights()) < 1.5 * model.linear.weight.nbytes
     assert not model.rows.any()
     run.save(tmp_path / "memory.trd")
     for module in (copy.deepcopy(run), trd.load(tmp_path / "memory.trd")):

@@ -41,7 +41,16 @@ def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     (folder / "source").mkdir()
     subprocess.run(
-        ["cp", "-r", "python", "setup.cfg", "pyproject.toml", "README.rst", folder / "source"],
+        [
+            "cp",
+            "-r",
+            "python",
+            "setup.cfg",
+            "setup.py",
+            "pyproject.toml",
+            "README.rst",
+            folder / "source",
+        ],
         cwd=ROOT,
         check=True,
     )

@@ -28,7 +28,7 @@ def assert_narrow_and_right(model, dtype, depth, bits, weights):
     for rows in (1, 2, 250):
         x = torch.randn(rows, depth).to(dtype)
         assert_matches(run(x), lambda: model(x))
-    assert sum(x.nbytes for x in run._native.weights) * 8 <= bits * weights + 800
+    assert sum(x.nbytes for x in run._build.weights()) * 8 <= bits * weights + 800
 
 
 @pytest.mark.parametrize(

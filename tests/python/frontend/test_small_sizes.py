@@ -82,7 +82,7 @@ def test_the_branches_share_their_weights_and_state(cases):
         assert_like_eager(run, model.linear, [torch.randn(rows, 64)])
     assert run.state["total"] == 11
     assert len(cases) == 1
-    assert sum(x.nbytes for x in run._native.weights) < 1.5 * model.linear.weight.nbytes
+    assert sum(x.nbytes for x in run._build.weights()) < 1.5 * model.linear.weight.nbytes
 
 
 def test_a_branch_that_cannot_be_followed_raises_only_there():

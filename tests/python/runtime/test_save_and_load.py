@@ -7,7 +7,6 @@ import subprocess
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,23 +66,16 @@ def test_round_trip(saved, tmp_path):
     assert os.listdir(tmp_path) == ["again"]
 
 
-def test_loads_without_the_model_or_tvms_compiler(saved, tmp_path):
-    source = Path(tvm.__file__).parent
-    for item in (*source.iterdir(), *(source / "lib").iterdir()):
-        link = tmp_path / item.relative_to(source.parent)
-        link.parent.mkdir(parents=True, exist_ok=True)
-        if item.name not in ("lib", "libtvm_compiler.so", "__pycache__"):
-            link.symlink_to(item) if item.is_dir() else link.write_bytes(item.read_bytes())
+def test_loads_without_the_model_or_tvm(saved):
     program = f"""
 import sys, torch, torch_relax_div as trd
 x = torch.arange(600.0).reshape(200, 3)
 first, second = trd.load({str(saved[0])!r})(x, divisor=torch.tensor([2, -4]))
-assert "libtvm_compiler" not in open("/proc/self/maps").read() and "transformers" not in sys.modules
+assert "libtvm" not in open("/proc/self/maps").read() and "transformers" not in sys.modules
 assert first[0] is first.last_hidden_state is first["last_hidden_state"]
 print(first[0][:5].tolist())
 """
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
-    printed = subprocess.check_output([sys.executable, "-c", program], env=environment)
+    printed = subprocess.check_output([sys.executable, "-c", program])
     assert_matches(torch.tensor(json.loads(printed)), saved[1][0][0])
 
 
@@ -128,7 +120,6 @@ def test_a_damaged_or_foreign_file_is_refused(saved, tmp_path):
     ("change", "text"),
     [
         ({"version": 99}, "format version 99"),
-        ({"tvm": "0.1"}, "TVM 0.1"),
         ({"architecture": "riscv64"}, "built for riscv64"),
     ],
 )

@@ -121,7 +121,7 @@ def test_nan_in_a_hidden_place_is_seen_however_it_got_there(tmp_path):
         return bool(module(x, torch.tensor([0])).isnan().any())
 
     assert not is_poisoned()
-    assert run._state.trusted_flag(run.prepare()) == 0  # So hidden places are not read.
+    assert run._state.trusted_flag().data == 0  # So hidden places are not read.
     run(x * math.nan, torch.tensor([500]))
     run.save(tmp_path / "poisoned.trd")
     assert all(map(is_poisoned, (run, copy.deepcopy(run), trd.load(tmp_path / "poisoned.trd"))))

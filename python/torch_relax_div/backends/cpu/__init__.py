@@ -11,7 +11,6 @@ from tvm.relax.backend import cpu_generic
 from tvm.target import Target
 
 from ...passes.shapes import ShareShapes
-from ...passes.storage import RoundStorage
 from ...primitives.traits import Traits, legalize
 from ..phases import Phase
 from .attention import RaiseAttention
@@ -48,7 +47,6 @@ def phases(target: Target, lift_params: bool) -> list[Phase]:
                 passes.CallTIRRewrite(),
                 passes.StaticPlanBlockMemory(),
                 passes.LowerAllocTensor(),
-                RoundStorage(),
                 passes.KillAfterLastUse(),
                 passes.LowerRuntimeBuiltin(),
                 passes.ComputePrimValue(),

@@ -16,7 +16,8 @@ from torch.export.dynamic_shapes import _IntWrapper
 from torch.utils import _pytree as pytree
 
 from ...dtypes import tvm_name
-from ...runtime.signature import Dimension, Input, Signature, leaves_by_path
+from ...runtime.signature import Dimension, Input, Signature
+from ...runtime.with_torch import leaves_by_path
 from .layouts import LayoutCalls, input_layouts, reads_memory
 from .program import TRANSLATION_LOCK, Program
 from .recurrent import shapes_at_once

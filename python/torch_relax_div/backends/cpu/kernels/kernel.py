@@ -14,7 +14,7 @@ from ..graph.nodes import Map, Node, Source, is_unit, reshaped
 from ..graph.plan import Plan
 from ..llvm.statements import imported
 from ..machine import PARALLEL_WORK, Machine, is_worth_threads
-from ..openmp import small_launch_ahead
+from ..threads import small_launch_ahead
 
 
 def storage_dtype(dtype: str) -> str:

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 import torch
 from tvm import ir, tirx
 
-from .....dtypes import TAME
 from .....ir.code import Buffer, Cell, load
 from .....ir.function import collect, defined_variables
 from .....ir.scalar import (
@@ -26,6 +25,7 @@ from .....ir.scalar import (
     select,
     to_bits,
 )
+from .....limits import TAME
 from ...graph.attention import Attention
 from ...graph.nodes import Node, is_unit, variables
 from ...llvm.statements import prefetch
