@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Starts MiniLM, with dynamic sizes, in new processes: alone, in pairs, and beside ONNX Runtime."""
 
+import compileall
 import json
 import re
 import statistics
@@ -88,6 +89,7 @@ def measure(name, folder):
 
 @torch.no_grad()
 def main():
+    compileall.compile_dir(Path(trd.__file__).parent, quiet=1)  # As installing it would.
     case = make_case("MiniLM, dynamic length 101")
     reference = Reference(lambda: case.module(*case.args))
     with tempfile.TemporaryDirectory() as name:

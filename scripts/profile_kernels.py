@@ -16,7 +16,7 @@ from torch_relax_div.runtime.tvm_machine import TvmMachine
 def profile(run, args, repeats=20):
     """Each kernel's calls in one run, their total seconds, and the sizes of its tensors."""
     loaded = TvmMachine(run._build)  # Unlike ours, it takes an instrument.
-    machine, times, sizes, started = loaded.new_machine(), defaultdict(list), {}, [0.0]
+    machine, times, sizes, started = loaded.new_machine("pooled"), defaultdict(list), {}, [0.0]
 
     def instrument(_function, name, is_before, _result, *arguments):
         if not is_before:

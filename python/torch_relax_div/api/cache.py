@@ -15,7 +15,7 @@ import tvm
 from tvm.target import Target
 
 from ..passes.weights import detach_weights
-from ..runtime import file
+from ..runtime import file, saving
 from ..runtime.build import Build
 
 _FOLDER, _LIMIT = "TORCH_RELAX_DIV_CACHE", "TORCH_RELAX_DIV_CACHE_MB"
@@ -108,7 +108,7 @@ class Entry:
             suppress(OSError),
             tempfile.NamedTemporaryFile("wb", -1, None, None, ".trd", prefix, folder) as own,
         ):
-            file.write(own, file.Contents([made], {}, {}, {}))
+            saving.write(own, file.Contents([made], {}, {}, {}))
             own.flush()
             self._path.unlink(missing_ok=True)
             os.link(own.name, self._path)

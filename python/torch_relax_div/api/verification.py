@@ -79,7 +79,9 @@ def _first_divergence(
         program, lambda _: [translator.env[node] for node in nodes]
     )
     native = build(module, *choose_target(target, exported))
-    arguments = _cloned([*inputs, *(weight.tensor for weight in program.state)], torch.device(native.device))
+    arguments = _cloned(
+        [*inputs, *(weight.tensor for weight in program.state)], torch.device(native.device)
+    )
     results = Library(native, with_torch)(arguments)
 
     def interpret() -> list[Any]:

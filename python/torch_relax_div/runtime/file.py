@@ -3,22 +3,17 @@
 import copy
 import dataclasses
 import errno
-import hashlib
 import json
 import mmap
 import os
-import shutil
 import struct
-import tempfile
 import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -27,17 +22,16 @@ from ..errors import failed_check
 from . import native
 from .build import Build
 from .entry_point import EntryPoint
-from .processor import libc_of
 from .signature import Dimension, Input, Signature
-from .stored import ALIGNMENT, Stored, address, aligned
+from .stored import Stored, address, aligned
 from .structure import rebuilder
 
 FORMAT = "torch_relax_div"
 FORMAT_VERSION = 2
-_MANIFEST = "manifest.json"
-_HEADER, _ZIP64_HEADER, _PADDING_FIELD = 30, 50, 0xD935
-_STATES = "initial_state", "state"
-_BUILD_FIELDS = "architecture", "features", "tvm", "gpu", "wild_flag"
+MANIFEST = "manifest.json"
+_HEADER = 30  # The bytes before a member's name.
+STATES = "initial_state", "state"
+BUILD_FIELDS = "architecture", "features", "tvm", "gpu", "wild_flag"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,86 +40,6 @@ class Contents:
     entries: Mapping[str, EntryPoint]
     initial_state: Mapping[str, Stored]
     state: Mapping[str, Stored]
-
-
-@contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole. A pipe or a device is written to."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        with open(path, "wb") as stream:
-            yield stream
-        return
-    destination = Path(path).resolve()
-    if not destination.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to {path}: its directory does not exist")
-    with tempfile.TemporaryDirectory(dir=destination.parent) as beside:  # A rename here is atomic.
-        finished = Path(beside, "archive")
-        with finished.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if destination.is_file():
-            shutil.copymode(destination, finished)
-        finished.replace(destination)
-
-
-def _describe_entry(entry: EntryPoint) -> dict[str, Any]:
-    return {
-        "function": entry.function,
-        "signature": dataclasses.asdict(entry.signature),
-        "outputs": entry.describe(),
-        "state": list(entry.state),
-        "written": list(entry.written),
-    }
-
-
-def write(file: IO[bytes], contents: Contents) -> None:
-    members: dict[str, Any] = {}
-    by_digest: dict[bytes, str] = {}
-
-    def describe(x: Stored, member: str, may_share: bool = False) -> dict[str, Any]:
-        data = b"" if x.data is None else x.data.data
-        if len(contents.builds) > 1:
-            earlier = by_digest.setdefault(hashlib.sha256(data).digest(), member)
-            member = earlier if may_share else member
-        members[member] = data
-        return {
-            "dtype": x.dtype,
-            "shape": list(x.shape),
-            "is_zero": x.data is None,
-            "member": member,
-        }
-
-    def describe_build(build: Build, folder: str) -> dict[str, Any]:
-        library = members[f"{folder}library.so"] = build.library()
-        weights = enumerate(build.weights())
-        return {
-            **{key: getattr(build, key) for key in _BUILD_FIELDS},
-            "device": build.device.partition(":")[0],
-            "libc": libc_of(library),
-            "library": f"{folder}library.so",
-            "weights": [describe(x, f"{folder}weights/{n}", bool(folder)) for n, x in weights],
-        }
-
-    first, *others = contents.builds
-    manifest = {
-        "format": FORMAT,
-        "version": FORMAT_VERSION,
-        **describe_build(first, ""),
-        "other_builds": [describe_build(x, f"other_builds/{n}/") for n, x in enumerate(others)],
-        "entry_points": {name: _describe_entry(x) for name, x in contents.entries.items()},
-    }
-    for kind in _STATES:
-        values = enumerate(getattr(contents, kind).items())
-        manifest[kind] = [{"name": name, **describe(x, f"{kind}/{n}")} for n, (name, x) in values]
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, data in {_MANIFEST: json.dumps(manifest, indent=1).encode(), **members}.items():
-            member = zipfile.ZipInfo(name)
-            # An extra field of zeros aligns the data, so that it can be mapped where it lies.
-            gap = -(archive.start_dir + _ZIP64_HEADER + len(name) + 4) % ALIGNMENT
-            member.extra = struct.pack("<HH", _PADDING_FIELD, gap) + bytes(gap)
-            with archive.open(member, "w", force_zip64=True) as entry:
-                entry.write(data)
 
 
 @contextmanager
@@ -177,7 +91,7 @@ def _from_format_1(manifest: dict[str, Any]) -> dict[str, Any]:
         "entry_points": {
             "forward": {**entry, "function": "main", "state": names, "written": names}
         },
-        **{kind: located(manifest["state"], kind) for kind in _STATES},
+        **{kind: located(manifest["state"], kind) for kind in STATES},
     }
 
 
@@ -203,9 +117,11 @@ class _Archive:
         return offset, size, member.CRC
 
     def _in_place(self, members: list[tuple[int, int, int]]) -> list[np.ndarray]:
+        from concurrent import futures  # Only the cache needs it, and it is slow to import.
+
         pages = np.frombuffer(mmap.mmap(self._file.fileno(), 0, mmap.MAP_PRIVATE), np.uint8)
         parts: list[Any] = [pages[offset:][:size] for offset, size, _ in members]
-        with ThreadPoolExecutor() as threads:
+        with futures.ThreadPoolExecutor() as threads:
             if list(threads.map(zlib.crc32, parts)) != [checksum for *_, checksum in members]:
                 raise zipfile.BadZipFile
         return parts
@@ -242,7 +158,7 @@ def read(
     """A source that `is_lasting` is a file that nobody will write to, and is mapped as it lies."""
     with _reading(name):
         archive = _Archive(source, name, is_lasting)
-        manifest = json.loads(archive.read(_MANIFEST))
+        manifest = json.loads(archive.read(MANIFEST))
         if manifest["format"] != FORMAT:
             raise KeyError("format")
         version = manifest["version"]
@@ -255,7 +171,7 @@ def read(
             cache(partial(archive.read, fields["library"])),
             cache(partial(archive.tensors, fields["weights"])),
             device or _device(fields["device"]),
-            **{key: fields[key] for key in (*_BUILD_FIELDS, "libc")},
+            **{key: fields[key] for key in (*BUILD_FIELDS, "libc")},
         )
         for fields in described
     ]

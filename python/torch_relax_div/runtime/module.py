@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from typing import IO, Any
 
 from .entry_point import EntryPoint
-from .file import Contents, read, replacing, write
+from .file import Contents, read
 from .library import Library
 from .signature import Signature
 from .state import State
@@ -64,6 +64,8 @@ class CompiledModule:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the code, weights, signature and state to one file, for `load`."""
+        from .saving import replacing  # A server starts sooner without it.
+
         with replacing(path) as file:
             self._write(file)
 
@@ -104,6 +106,8 @@ class CompiledModule:
         return entry.call(self._library, self._state, args, kwargs)
 
     def _write(self, file: IO[bytes]) -> None:
+        from .saving import write
+
         state = self._state
         write(file, Contents(self._builds, self._entries, state.initial, state.current()))
 

@@ -86,9 +86,9 @@ class TvmMachine:
                 _use_our_threads(self._module)
             self._idle = [self._new_functions()]  # A virtual machine serves one call at a time.
 
-    def new_machine(self) -> VirtualMachine:
+    def new_machine(self, allocator: str = "naive") -> VirtualMachine:
         device = tvm.device(self._device.type, self._device.index or 0)
-        return VirtualMachine(self._module, device, "naive")
+        return VirtualMachine(self._module, device, allocator)
 
     def _new_functions(self) -> Callable[[str], Any]:
         return cache(self.new_machine().__getitem__)
