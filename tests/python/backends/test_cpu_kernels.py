@@ -236,6 +236,7 @@ def test_int64_division_on_both_sides_of_each_fast_path(bits):
             family(a, b),
             a.float(),
             a.double(),
+            [(x * 0.9).long() for x in (a.float(), a.double())],
             [
                 (a // n, a % n, a.div(n, rounding_mode="trunc"), a.fmod(n))
                 for n in (7, -7, 2**30 - 1, 2**40 + 1)

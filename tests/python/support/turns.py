@@ -43,7 +43,8 @@ class _Contender:
         self.process.start()
         other_end.close()
         self.times = []
-        self.figures = self._receive() or self.figures
+        if (figures := self._receive()) is not None:
+            self.figures = figures
 
     def _receive(self):
         try:

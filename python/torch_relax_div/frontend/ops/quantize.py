@@ -40,21 +40,27 @@ def _steps(x: torch.Tensor, inverse: Any, zero: Any) -> torch.Tensor:
     return torch.round(x.float() * inverse) + zero
 
 
+def _codes(steps: torch.Tensor, low: int, high: int, dtype: torch.dtype) -> torch.Tensor:
+    """A cast straight to bytes would go through int64, which is slow."""
+    codes = steps.clamp(low, high)
+    return (codes.int() if dtype in (torch.int8, torch.uint8) else codes).to(dtype)
+
+
 @decomposition(quantized.quantize_per_tensor.default, quantized.quantize_per_tensor.tensor)
 def quantize(
     x: torch.Tensor, scale: Any, zero: Any, low: int, high: int, dtype: torch.dtype
 ) -> torch.Tensor:
     inverse = 1.0 / _number(scale)
     inverse = inverse.float() if isinstance(inverse, torch.Tensor) else inverse
-    return _steps(x, inverse, _number(zero)).clamp(low, high).to(dtype)
+    return _codes(_steps(x, inverse, _number(zero)), low, high, dtype)
 
 
 @decomposition(quantized.quantize_per_channel.default)
 def quantize_channels(
     x: torch.Tensor, scales: Any, zeros: Any, axis: int, low: int, high: int, dtype: torch.dtype
 ) -> torch.Tensor:
-    return (
-        _steps(x, 1.0 / _along(x, axis, scales), _along(x, axis, zeros)).clamp(low, high).to(dtype)
+    return _codes(
+        _steps(x, 1.0 / _along(x, axis, scales), _along(x, axis, zeros)), low, high, dtype
     )
 
 

@@ -178,13 +178,22 @@ class DotProduct:
         if not is_offset and self._result == sums.dtype:
             return sums
 
+        def by_channel(dtype: str, element: Callable[[Reader, list[Scalar]], Scalar]) -> Node:
+            return self._graph.add(Map("channels", [sums.shape[channel]], dtype, element))
+
+        def offset(reader: Reader, at: list[Scalar]) -> Scalar:
+            return (self._zero(reader) + self._shift) * reader.read(self._sums, at)
+
+        def scale(reader: Any, at: list[Scalar]) -> Scalar:
+            return reader.read(left.scale, []) * reader.read(right.scale, at[:rank])
+
+        rank = len(right.scale.shape) if right.scale else 0
+        offsets = by_channel(sums.dtype, offset) if is_offset else None
+        scales = left.scale and right.scale and by_channel("float32", scale)
+
         def element(reader: Reader, at: list[Scalar]) -> Scalar:
             total = reader.read(sums, at)
-            if is_offset:
-                total -= (self._zero(reader) + self._shift) * reader.read(self._sums, [at[channel]])
-            if not (left.scale and right.scale):
-                return total
-            scale = reader.read(right.scale, [at[channel]] * len(right.scale.shape))
-            return total.astype("float32") * (reader.read(left.scale, []) * scale)
+            total = total - reader.read(offsets, [at[channel]]) if offsets else total
+            return total.astype("float32") * reader.read(scales, [at[channel]]) if scales else total
 
         return self._graph.add(Map("rescale", sums.shape, self._result, element))

@@ -41,6 +41,7 @@ _INTRINSICS = {
     "round": "roundeven",
     "nearbyint": "roundeven",
 }
+_WIDE_FLOATS = "float32", "float64"
 _LIBM = ("exp", "erf", "tanh", "log", "sin", "cos", "pow")
 _COMPOSITES: dict[str, Callable[[Scalar], Scalar]] = {
     "rsqrt": lambda x: like(x, 1) / tirx.sqrt(x),
@@ -53,7 +54,7 @@ def can_print(value: Scalar) -> bool:
     for call in collect(value, ir.Call):
         name, _ = c_function(call)
         is_math = name in _LIBM or name in _COMPOSITES or name in _INTRINSICS
-        if call.op not in _OTHER_CALLS and not (is_math and kind(call) in ("float32", "float64")):
+        if call.op not in _OTHER_CALLS and not (is_math and kind(call) in _WIDE_FLOATS):
             return False
     dtypes = {kind(node) for node in collect(value, ir.Expr) if ir.is_prim_expr(node)}
     return all(map(is_supported, dtypes))
@@ -195,8 +196,10 @@ class Expressions(Builder):
             return self._call(node)
         if form is tirx.Cast:
             value = self.evaluate(node.value)
-            if value.lanes > 1 and value.dtype == "int64" and kind(node) in ("float32", "float64"):
+            if value.lanes > 1 and value.dtype == "int64" and kind(node) in _WIDE_FLOATS:
                 return self._expand(partial(vector_math.to_float, kind(node)), value)
+            if value.lanes > 1 and value.dtype in _WIDE_FLOATS and kind(node) == "int64":
+                return self._expand(vector_math.to_int64, value)
             return self.cast(value, kind(node))
         if form is tirx.Select:
             return self.select(

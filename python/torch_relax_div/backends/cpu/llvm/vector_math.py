@@ -139,6 +139,15 @@ def to_float(dtype: str, x: Scalar) -> Scalar:
     )
 
 
+def to_int64(x: Scalar) -> Scalar:
+    """Of a float."""
+    return _if_every_lane(
+        tirx.abs(x) < like(x, 2**31 - 128),
+        lambda: share(x.astype("int32")).astype("int64"),
+        _native(x.astype("int64")),
+    )
+
+
 def integer_division(operation: Any, a: Scalar, b: Scalar) -> Scalar:
     """In a float with more digits than the operands, a quotient is never rounded to an integer."""
     rounding = tirx.floor if operation in (tirx.FloorDiv, tirx.FloorMod) else tirx.trunc
