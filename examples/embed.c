@@ -1,6 +1,6 @@
 /* Runs a text encoder from C, with no Python, torch or TVM.
  *
- *   cc -O2 -Ipython/torch_relax_div/runtime/c examples/embed.c python/torch_relax_div/runtime/c/[a-z]*.c -o embed
+ *   R=python/torch_relax_div/runtime/c; cc -O2 -I$R examples/embed.c $R/[a-z]*.c -o embed
  *   ./embed encoder.trd 101 7592 2088 102
  *
  * The model takes token numbers and a mask, as that of sentence_embeddings.py does.

@@ -50,6 +50,7 @@ class Library:
         self, arguments: list[Any], function: str = "main", flag: Stored | None = None
     ) -> list[Any]:
         framework = self.framework
+        framework.prepare_thread()
         passed = [
             framework.copied(x)
             if isinstance(x, framework.Tensor) and not framework.is_passable(x)

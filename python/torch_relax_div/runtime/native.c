@@ -11,7 +11,10 @@ static trd_openmp openmp;
 /* The runtime's message starts with the name of an exception, which errors.py reads. */
 static PyObject* raised(void) {
   PyObject* message = PyErr_Occurred() ? NULL : PyUnicode_FromFormat("<<%s>>", trd_error());
-  if (message) PyErr_SetObject(PyExc_RuntimeError, message), Py_DECREF(message);
+  if (message) {
+    PyErr_SetObject(PyExc_RuntimeError, message);
+    Py_DECREF(message);
+  }
   return NULL;
 }
 
@@ -22,8 +25,12 @@ typedef struct {
 } block;
 
 static void free_block(block* self) {
-  self->is_result ? trd_release(self->memory.data) : trd_free_snapshot(&self->memory);
-  PyObject_Free(self), Py_DECREF(block_type);
+  if (self->is_result)
+    trd_release_result(self->memory.data);
+  else
+    trd_free_snapshot(&self->memory);
+  PyObject_Free(self);
+  Py_DECREF(block_type);
 }
 
 static int lend_block(block* self, Py_buffer* view, int flags) {
@@ -31,18 +38,24 @@ static int lend_block(block* self, Py_buffer* view, int flags) {
 }
 
 static int read_value(PyObject* given, trd_value* value) {
-  if (PyFloat_Check(given)) return *value = (trd_value){TRD_REAL, .real = PyFloat_AsDouble(given)}, 0;
+  if (PyFloat_Check(given)) {
+    *value = (trd_value){TRD_REAL, .real = PyFloat_AsDouble(given)};
+    return 0;
+  }
   if (!PyTuple_Check(given)) {
-    *value = (trd_value){PyBool_Check(given) ? TRD_TRUTH : TRD_INTEGER, .integer = PyLong_AsLongLong(given)};
+    *value = (trd_value){PyBool_Check(given) ? TRD_TRUTH : TRD_INTEGER,
+                         .integer = PyLong_AsLongLong(given)};
     return PyErr_Occurred() ? -1 : 0;
   }
   unsigned long long address;
   const char* name;
   PyObject* shape;
   trd_dtype dtype;
-  if (!PyArg_ParseTuple(given, "KsO!", &address, &name, &PyTuple_Type, &shape) || trd_dtype_named(name, &dtype) ||
-      trd_new_view(value, (void*)address, dtype, PyTuple_Size(shape), NULL, NULL))
+  if (!PyArg_ParseTuple(given, "KsO!", &address, &name, &PyTuple_Type, &shape) ||
+      trd_dtype_named(name, &dtype) ||
+      trd_new_view(value, (void*)address, dtype, PyTuple_Size(shape), NULL, NULL)) {
     return -1;
+  }
   for (int axis = 0; axis < PyTuple_Size(shape); axis++)
     value->object->tensor.shape[axis] = PyLong_AsLongLong(PyTuple_GetItem(shape, axis));
   return PyErr_Occurred() ? -1 : 0;
@@ -57,37 +70,56 @@ static int read_list(PyObject* given, int spare, trd_value* tuple) {
 
 static PyObject* sizes_of(const trd_tensor* tensor) {
   PyObject* sizes = PyTuple_New(tensor->ndim);
-  for (int n = 0; sizes && n < tensor->ndim; n++) PyTuple_SetItem(sizes, n, PyLong_FromLongLong(tensor->shape[n]));
+  for (int n = 0; sizes && n < tensor->ndim; n++)
+    PyTuple_SetItem(sizes, n, PyLong_FromLongLong(tensor->shape[n]));
   return sizes;
 }
 
 /* A tensor comes as (memory, dtype, shape). Its memory is a block, or the number of an argument. */
 static PyObject* to_python(trd_value value, const trd_object* args) {
   switch (value.kind) {
-    case TRD_INTEGER: return PyLong_FromLongLong(value.integer);
-    case TRD_TRUTH: return PyBool_FromLong(value.integer);
-    case TRD_REAL: return PyFloat_FromDouble(value.real);
-    case TRD_STRING: return PyUnicode_FromString(value.string);
+    case TRD_INTEGER:
+      return PyLong_FromLongLong(value.integer);
+    case TRD_TRUTH:
+      return PyBool_FromLong(value.integer);
+    case TRD_REAL:
+      return PyFloat_FromDouble(value.real);
+    case TRD_STRING:
+      return PyUnicode_FromString(value.string);
     case TRD_TUPLE: {
-      PyObject *list = PyList_New(value.object->count), *item;
-      for (int n = 0; list && n < value.object->count; n++)
-        (item = to_python(value.object->items[n], args)) ? PyList_SetItem(list, n, item) : (Py_DECREF(list), list = NULL, 0);
+      PyObject* list = PyList_New(value.object->count);
+      for (int n = 0; list && n < value.object->count; n++) {
+        PyObject* item = to_python(value.object->items[n], args);
+        if (item)
+          PyList_SetItem(list, n, item);
+        else
+          Py_CLEAR(list);
+      }
       return list;
     }
-    case TRD_TENSOR: break;
-    default: Py_RETURN_NONE;
+    case TRD_TENSOR:
+      break;
+    default:
+      Py_RETURN_NONE;
   }
   const trd_tensor* x = &value.object->tensor;
   const char* dtype = trd_dtype_name(x->dtype);
   for (int n = 0; n < args->count; n++) {
     const trd_tensor* y = args->items[n].kind == TRD_TENSOR ? &args->items[n].object->tensor : NULL;
-    if (y && y->data == x->data && trd_bytes(y) == trd_bytes(x) && trd_dtype_name(y->dtype) == dtype)
+    if (y && y->data == x->data && trd_bytes(y) == trd_bytes(x) &&
+        trd_dtype_name(y->dtype) == dtype) {
       return Py_BuildValue("isN", n, dtype, sizes_of(x));
+    }
   }
   block* memory = PyObject_New(block, (PyTypeObject*)block_type);
   if (!memory) return NULL;
-  memory->memory = (trd_snapshot){trd_take_block(value.object), trd_bytes(x)}, memory->is_result = true;
-  return memory->memory.data ? Py_BuildValue("NsN", memory, dtype, sizes_of(x)) : (Py_DECREF(memory), raised());
+  memory->memory = (trd_snapshot){trd_take_block(value.object), trd_bytes(x)};
+  memory->is_result = true;
+  if (!memory->memory.data) {
+    Py_DECREF(memory);
+    return raised();
+  }
+  return Py_BuildValue("NsN", memory, dtype, sizes_of(x));
 }
 
 typedef struct {
@@ -97,7 +129,10 @@ typedef struct {
 
 static void free_program(PyObject* capsule) {
   program* self = PyCapsule_GetPointer(capsule, NULL);
-  trd_share(self->weights, false), trd_drop(self->weights), trd_close_library(&self->library), free(self);
+  trd_share(self->weights, false);
+  trd_drop(self->weights);
+  trd_close_library(&self->library);
+  free(self);
 }
 
 /* `context` is a function from a kernel's name to its address and its handle, or to None. */
@@ -105,7 +140,9 @@ static trd_kernel link_by_python(void* context, const char* name, void** handle)
   unsigned long long address = 0, given = 0;
   PyObject* found = PyObject_CallFunction(context, "s", name);
   if (found && found != Py_None) PyArg_ParseTuple(found, "KK", &address, &given);
-  return Py_XDECREF(found), *handle = (void*)given, (trd_kernel)address;
+  Py_XDECREF(found);
+  *handle = (void*)given;
+  return (trd_kernel)address;
 }
 
 static PyObject* open_program(PyObject* module, PyObject* args) {
@@ -113,39 +150,55 @@ static PyObject* open_program(PyObject* module, PyObject* args) {
   if (!PyArg_ParseTuple(args, "SO!|O", &contents, &PyList_Type, &weights, &linker)) return NULL;
   program* self = trd_zeroed(1, sizeof *self);
   PyObject* capsule = self ? PyCapsule_New(self, NULL, free_program) : NULL;
-  if (!capsule) return free(self), raised();
+  if (!capsule) {
+    free(self);
+    return raised();
+  }
   const char* data = PyBytes_AsString(contents);
-  if (linker) self->library.program = trd_read_program(data, PyBytes_Size(contents), link_by_python, linker);
-  else trd_open_library(&self->library, data, PyBytes_Size(contents));
-  if (!self->library.program || read_list(weights, 0, &self->weights)) return raised(), Py_DECREF(capsule), NULL;
-  return trd_share(self->weights, true), capsule;
+  if (linker)
+    self->library.program = trd_read_program(data, PyBytes_Size(contents), link_by_python, linker);
+  else
+    trd_open_library(&self->library, data, PyBytes_Size(contents));
+  if (!self->library.program || read_list(weights, 0, &self->weights)) {
+    raised();
+    Py_DECREF(capsule);
+    return NULL;
+  }
+  trd_share(self->weights, true);
+  return capsule;
 }
 
 static PyObject* call(PyObject* module, PyObject* given) {
   PyObject *capsule, *list, *flag = NULL, *results = NULL;
   const char* function;
   int place = -1;
-  if (!PyArg_ParseTuple(given, "OsO!|iO", &capsule, &function, &PyList_Type, &list, &place, &flag)) return NULL;
+  if (!PyArg_ParseTuple(given, "OsO!|iO", &capsule, &function, &PyList_Type, &list, &place, &flag))
+    return NULL;
   program* self = PyCapsule_GetPointer(capsule, NULL);
   trd_value args = {TRD_NONE}, result = {TRD_NONE};
   int status = self ? read_list(list, 1, &args) : -1;
   if (!status) {
     trd_value* weights = args.object->items + args.object->count - 1;
-    if (!flag) *weights = self->weights;
-    else if (!(status = trd_new_tuple(weights, self->weights.object->count))) {
-      memcpy(weights->object->items, self->weights.object->items, weights->object->count * sizeof *weights);
+    if (!flag) {
+      *weights = self->weights;
+    } else if (!(status = trd_new_tuple(weights, self->weights.object->count))) {
+      memcpy(weights->object->items, self->weights.object->items,
+             weights->object->count * sizeof *weights);
       status = read_value(flag, weights->object->items + place);
     }
   }
   if (!status) {
     PyThreadState* thread = PyEval_SaveThread();
     trd_borrow_threads(openmp.start ? &openmp : NULL);
-    status = trd_run(self->library.program, function, args.object->items, args.object->count, &result);
+    status =
+        trd_run(self->library.program, function, args.object->items, args.object->count, &result);
     trd_return_threads();
     PyEval_RestoreThread(thread);
   }
   results = status ? raised() : to_python(result, args.object);
-  return trd_drop(result), trd_drop(args), results;
+  trd_drop(result);
+  trd_drop(args);
+  return results;
 }
 
 static PyObject* snapshot(PyObject* module, PyObject* args) {
@@ -154,16 +207,23 @@ static PyObject* snapshot(PyObject* module, PyObject* args) {
   if (!PyArg_ParseTuple(args, "iO!", &file, &PyList_Type, &list)) return NULL;
   int count = PyList_Size(list);
   trd_member* members = trd_zeroed(count, sizeof *members);
-  for (int n = 0; members && n < count && !status; n++)
-    status = !PyArg_ParseTuple(PyList_GetItem(list, n), "KKI", &members[n].offset, &members[n].size, &members[n].checksum);
+  for (int n = 0; members && n < count && !status; n++) {
+    status = !PyArg_ParseTuple(PyList_GetItem(list, n), "KKI", &members[n].offset, &members[n].size,
+                               &members[n].checksum);
+  }
   block* made = members && !status ? PyObject_New(block, (PyTypeObject*)block_type) : NULL;
   if (made) {
     PyThreadState* thread = PyEval_SaveThread();
-    made->is_result = false, status = trd_take_snapshot(&made->memory, file, members, count);
+    made->is_result = false;
+    status = trd_take_snapshot(&made->memory, file, members, count);
     PyEval_RestoreThread(thread);
   }
   free(members);
-  return made && !status ? (PyObject*)made : (raised(), Py_XDECREF((PyObject*)made), NULL);
+  if (!made || status) {
+    Py_XDECREF((PyObject*)made);
+    return raised();
+  }
+  return (PyObject*)made;
 }
 
 static PyObject* use_huge_pages(PyObject* module, PyObject* args) {
@@ -198,14 +258,19 @@ static PyObject* has_libc(PyObject* module, PyObject* version) {
 static int check_signals(void) {
   PyGILState_STATE lock = PyGILState_Ensure();
   int status = PyErr_CheckSignals();
-  return PyGILState_Release(lock), status;
+  PyGILState_Release(lock);
+  return status;
 }
 
 static PyMethodDef methods[] = {
-    {"open_program", open_program, METH_VARARGS},     {"call", call, METH_VARARGS},
-    {"snapshot", snapshot, METH_VARARGS},             {"use_openmp", use_openmp, METH_VARARGS},
-    {"use_huge_pages", use_huge_pages, METH_VARARGS}, {"features", features, METH_NOARGS},
-    {"has_libc", has_libc, METH_O},                   {NULL},
+    {"open_program", open_program, METH_VARARGS},
+    {"call", call, METH_VARARGS},
+    {"snapshot", snapshot, METH_VARARGS},
+    {"use_openmp", use_openmp, METH_VARARGS},
+    {"use_huge_pages", use_huge_pages, METH_VARARGS},
+    {"features", features, METH_NOARGS},
+    {"has_libc", has_libc, METH_O},
+    {NULL},
 };
 
 PyMODINIT_FUNC PyInit_native(void) {
@@ -218,7 +283,8 @@ PyMODINIT_FUNC PyInit_native(void) {
   pthread_atfork(NULL, NULL, forget_openmp);
   if (module && (PyModule_AddStringConstant(module, "ARCHITECTURE", trd_architecture) ||
                  PyModule_AddIntConstant(module, "LAUNCH", (intptr_t)trd_launch) ||
-                 PyModule_AddIntConstant(module, "HINT", (intptr_t)trd_hint)))
+                 PyModule_AddIntConstant(module, "HINT", (intptr_t)trd_hint))) {
     Py_CLEAR(module);
+  }
   return module;
 }

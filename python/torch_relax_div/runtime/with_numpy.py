@@ -12,6 +12,10 @@ Tensor = np.ndarray
 device = str
 
 
+def prepare_thread() -> None:
+    """The runtime has threads of its own."""
+
+
 def leaves_by_path(name: str, value: Any) -> dict[str, Any]:
     """The paths are those of torch's pytrees."""
     children: Iterable[tuple[str, Any]]

@@ -25,6 +25,10 @@ def _share_threads() -> None:
 _share_threads()
 
 
+def prepare_thread() -> None:
+    torch.get_num_threads()  # Torch applies its thread count to a new thread when first asked.
+
+
 def leaves_by_path(name: str, value: Any) -> dict[str, Any]:
     if isinstance(value, torch.Tensor):
         return {name: value}
@@ -74,7 +78,6 @@ def copied(x: torch.Tensor) -> torch.Tensor:
 
 
 def is_passable(x: torch.Tensor) -> bool:
-    torch.get_num_threads()  # Torch applies its thread count to a new thread when first asked.
     return x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0 and not x.is_neg()
 
 

@@ -29,6 +29,13 @@ def test_sizes_that_the_data_decides_leave_few_blocks():
     assert megabytes_in_use() - before < 30  # Two blocks of 4 MB, and two of 8.
 
 
+def test_many_results_that_are_dropped_leave_few_blocks():
+    x = torch.ones(250_000)
+    run, before = trd.compile(torch.neg, (x,)), megabytes_in_use()
+    assert len([run(x) for _ in range(100)]) == 100
+    assert megabytes_in_use() - before < 20
+
+
 def test_a_deleted_module_leaves_no_activations():
     x = torch.ones(3001, 1)
     run = trd.compile(lambda x: (x + x.T).cumsum(0).cumsum(1).sum(), (x,))

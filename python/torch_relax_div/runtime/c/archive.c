@@ -22,7 +22,8 @@ __attribute__((constructor)) static void prepare(void) {
 
 static uint64_t field(const char* at, size_t size) {
   uint64_t value = 0;
-  return memcpy(&value, at, size), value;
+  memcpy(&value, at, size);
+  return value;
 }
 
 uint32_t trd_checksum(uint32_t earlier, const void* data, size_t size) {
@@ -32,7 +33,8 @@ uint32_t trd_checksum(uint32_t earlier, const void* data, size_t size) {
     uint32_t first = sum;
     sum = 0;
 #pragma GCC unroll 16
-    for (int n = 15; n >= 0; n--) sum ^= remainders[15 - n][at[n] ^ (n < 4 ? first >> 8 * n & 255 : 0)];
+    for (int n = 15; n >= 0; n--)
+      sum ^= remainders[15 - n][at[n] ^ (n < 4 ? first >> 8 * n & 255 : 0)];
   }
   while (size--) sum = sum >> 8 ^ remainders[0][(sum ^ *at++) & 255];
   return ~sum;
@@ -57,8 +59,10 @@ int trd_open_archive(trd_archive* archive, const char* path) {
   bool is_wide = !memcmp(tail, "PK\6\6", 4);
   archive->size = is_wide ? field(tail + 40, 8) : field(end + 12, 4);
   archive->start = is_wide ? field(tail + 48, 8) : field(end + 16, 4);
-  if (memcmp(end, "PK\5\6", 4) || archive->size > (uint64_t)length || archive->start > (uint64_t)length)
+  if (memcmp(end, "PK\5\6", 4) || archive->size > (uint64_t)length ||
+      archive->start > (uint64_t)length) {
     return trd_fail_as_damaged();
+  }
   if (!(archive->next = archive->directory = trd_zeroed(archive->size, 1))) return -1;
   return trd_read_at(archive->file, archive->directory, archive->size, archive->start);
 }
@@ -73,14 +77,19 @@ static int locate(const trd_archive* archive, const char* entry, trd_member* mem
   uint64_t values[] = {field(entry + 24, 4), field(entry + 20, 4), field(entry + 42, 4)};
   const char *extra = entry + ENTRY + length, *end = extra + field(entry + 30, 2);
   while (end - extra >= 4 && field(extra, 2) != 1) extra += 4 + field(extra + 2, 2);
-  for (int n = 0, used = 4; n < TRD_COUNT(values); n++)
-    if (values[n] == ESCAPE && end - extra >= used + 8) values[n] = field(extra + used, 8), used += 8;
+  for (int n = 0, used = 4; n < TRD_COUNT(values); n++) {
+    if (values[n] == ESCAPE && end - extra >= used + 8) {
+      values[n] = field(extra + used, 8);
+      used += 8;
+    }
+  }
   char header[LOCAL_HEADER + length];
   if (trd_read_at(archive->file, header, sizeof header, values[2])) return -1;
   uint64_t offset = values[2] + sizeof header + field(header + 28, 2);
   *member = (trd_member){offset, values[0], field(entry + 16, 4)};
   bool is_whole = offset <= archive->start && member->size <= archive->start - offset;
-  return is_whole && !memcmp(header + LOCAL_HEADER, entry + ENTRY, length) ? 0 : trd_fail_as_damaged();
+  return is_whole && !memcmp(header + LOCAL_HEADER, entry + ENTRY, length) ? 0
+                                                                           : trd_fail_as_damaged();
 }
 
 /* Members are mostly asked for in order, so the search starts at the last one found. */
@@ -89,7 +98,8 @@ int trd_find_member(trd_archive* archive, const char* name, trd_member* member) 
   for (int pass = 0; pass < 2; pass++) {
     for (char *entry = starts[pass], *next; end - entry >= ENTRY; entry = next) {
       size_t length = field(entry + 28, 2);
-      if ((next = entry + ENTRY + length + field(entry + 30, 2) + field(entry + 32, 2)) > end) break;
+      if ((next = entry + ENTRY + length + field(entry + 30, 2) + field(entry + 32, 2)) > end)
+        break;
       if (length == strlen(name) && !memcmp(entry + ENTRY, name, length))
         return locate(archive, archive->next = entry, member);
     }
@@ -101,7 +111,9 @@ char* trd_read_member(trd_archive* archive, const char* name, size_t* size) {
   trd_member member;
   char* data = trd_find_member(archive, name, &member) ? NULL : trd_zeroed(member.size + 1, 1);
   if (!data || trd_read_at(archive->file, data, *size = member.size, member.offset) ||
-      (trd_checksum(0, data, member.size) != member.checksum && trd_fail_as_damaged()))
-    return free(data), NULL;
+      (trd_checksum(0, data, member.size) != member.checksum && trd_fail_as_damaged())) {
+    free(data);
+    return NULL;
+  }
   return data;
 }

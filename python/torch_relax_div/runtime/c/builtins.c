@@ -1,6 +1,7 @@
 /* What a program calls besides its kernels: sizes, memory, tuples and checks.
  *
- * The *heap* is a tensor of the dynamic sizes. A size is given by two arguments, a mode and a number.
+ * The *heap* is a tensor of the dynamic sizes. A size is given by two arguments, a mode and a
+ * number.
  */
 #include "internal.h"
 
@@ -30,10 +31,14 @@ static int64_t size_by(const int64_t* heap, const trd_value* rule) {
 
 static int64_t element(const trd_tensor* tensor, int n) {
   switch (tensor->dtype.bits) {
-    case 64: return ((int64_t*)tensor->data)[n];
-    case 32: return ((int32_t*)tensor->data)[n];
-    case 16: return ((int16_t*)tensor->data)[n];
-    default: return ((int8_t*)tensor->data)[n];
+    case 64:
+      return ((int64_t*)tensor->data)[n];
+    case 32:
+      return ((int32_t*)tensor->data)[n];
+    case 16:
+      return ((int16_t*)tensor->data)[n];
+    default:
+      return ((int8_t*)tensor->data)[n];
   }
 }
 
@@ -60,7 +65,8 @@ BUILTIN(make_shape) {
 }
 
 BUILTIN(make_prim_value) {
-  return *result = (trd_value){TRD_INTEGER, .integer = size_by(HEAP(0), args + 1)}, 0;
+  *result = (trd_value){TRD_INTEGER, .integer = size_by(HEAP(0), args + 1)};
+  return 0;
 }
 
 BUILTIN(check_tensor_info) {
@@ -91,7 +97,8 @@ BUILTIN(alloc_storage) {
 
 BUILTIN(alloc_tensor) {
   char* data = (char*)TENSOR(0)->data + args[1].integer;
-  return trd_new_view(result, data, args[3].dtype, TENSOR(2)->ndim, TENSOR(2)->shape, args[0].object);
+  return trd_new_view(result, data, args[3].dtype, TENSOR(2)->ndim, TENSOR(2)->shape,
+                      args[0].object);
 }
 
 BUILTIN(reshape) {
@@ -110,14 +117,21 @@ BUILTIN(tensor_to_shape) {
 
 BUILTIN(read_if_cond) {
   bool is_set = args[0].kind == TRD_TENSOR ? element(TENSOR(0), 0) : args[0].integer;
-  return *result = (trd_value){TRD_TRUTH, .integer = is_set}, 0;
+  *result = (trd_value){TRD_TRUTH, .integer = is_set};
+  return 0;
 }
 
 BUILTIN(null_value) { return 0; }
 
-BUILTIN(copy) { return *result = trd_hold(args[0]), 0; }
+BUILTIN(copy) {
+  *result = trd_hold(args[0]);
+  return 0;
+}
 
-BUILTIN(tuple_getitem) { return *result = trd_hold(args[0].object->items[args[1].integer]), 0; }
+BUILTIN(tuple_getitem) {
+  *result = trd_hold(args[0].object->items[args[1].integer]);
+  return 0;
+}
 
 BUILTIN(make_tuple) {
   if (trd_new_tuple(result, count)) return -1;
@@ -130,12 +144,24 @@ static const struct {
   const char* name;
   trd_kernel function;
 } builtins[] = {
-    ROW(alloc_shape_heap), ROW(match_shape),       ROW(match_prim_value),
-    ROW(make_shape),       ROW(make_prim_value),   ROW(check_tensor_info),
-    ROW(check_shape_info), ROW(check_tuple_info),  ROW(check_prim_value_info),
-    ROW(alloc_storage),    ROW(alloc_tensor),      ROW(reshape),
-    ROW(shape_of),         ROW(tensor_to_shape),   ROW(read_if_cond),
-    ROW(null_value),       ROW(copy),              ROW(tuple_getitem),
+    ROW(alloc_shape_heap),
+    ROW(match_shape),
+    ROW(match_prim_value),
+    ROW(make_shape),
+    ROW(make_prim_value),
+    ROW(check_tensor_info),
+    ROW(check_shape_info),
+    ROW(check_tuple_info),
+    ROW(check_prim_value_info),
+    ROW(alloc_storage),
+    ROW(alloc_tensor),
+    ROW(reshape),
+    ROW(shape_of),
+    ROW(tensor_to_shape),
+    ROW(read_if_cond),
+    ROW(null_value),
+    ROW(copy),
+    ROW(tuple_getitem),
     ROW(make_tuple),
 };
 

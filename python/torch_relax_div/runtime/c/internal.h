@@ -25,6 +25,7 @@ int trd_fail_as_damaged(void);
 /* memory.c. Blocks are aligned, and are kept for reuse until the pool is emptied. */
 void* trd_allocate(size_t size);
 void trd_release(void* block);
+void trd_release_result(void* block); /* A caller may drop thousands, so few are kept. */
 void trd_empty_pool(void);
 void* trd_allocate_scratch(int device, int number, uint64_t size, int code, int bits);
 int trd_release_scratch(int device, int number, void* block);
@@ -84,7 +85,7 @@ int trd_new_tensor(trd_value* tensor, trd_dtype dtype, int ndim, const int64_t* 
 trd_value trd_hold(trd_value value);
 void trd_drop(trd_value value);
 void trd_share(trd_value value, bool is_shared);
-void* trd_take_block(trd_object* tensor); /* Its own block if it has one, or else a copy. */
+void* trd_take_block(trd_object* tensor);   /* Its own block if it has one, or else a copy. */
 size_t trd_bytes(const trd_tensor* tensor); /* SIZE_MAX if no memory could hold it. */
 int trd_dtype_named(const char* name, trd_dtype* dtype);
 const char* trd_dtype_name(trd_dtype dtype);

@@ -7,11 +7,13 @@ size_t trd_json_length(const char* value) {
   const char* at = value;
   if (!strchr("\"[{", *at)) return strcspn(at, GAPS "]}");
   bool is_in_string = false;
-  for (int depth = 0; *at && (at == value || depth || is_in_string); at++) {
-    if (*at == '"') is_in_string = !is_in_string;
-    else if (is_in_string) at += *at == '\\' && at[1];
-    else depth += (*at == '[' || *at == '{') - (*at == ']' || *at == '}');
-  }
+  for (int depth = 0; *at && (at == value || depth || is_in_string); at++)
+    if (*at == '"')
+      is_in_string = !is_in_string;
+    else if (is_in_string)
+      at += *at == '\\' && at[1];
+    else
+      depth += (*at == '[' || *at == '{') - (*at == ']' || *at == '}');
   return at - value;
 }
 
@@ -30,7 +32,9 @@ const char* trd_json_next(const char* item) {
 
 int trd_json_count(const char* container) {
   int count = 0;
-  TRD_EACH(item, container) count++;
+  TRD_EACH (item, container) {
+    count++;
+  }
   return count;
 }
 
@@ -41,7 +45,7 @@ bool trd_json_is(const char* value, const char* text) {
 }
 
 const char* trd_json_field(const char* object, const char* key) {
-  TRD_EACH(item, object) {
+  TRD_EACH (item, object) {
     bool is_found = trd_json_is(item, key);
     item = trd_json_next(item);
     if (is_found) return item && strncmp(item, "null", 4) ? item : NULL;
@@ -66,11 +70,14 @@ void trd_json_decode(const char* string, char* text) {
     long code = escaped(at);
     if (code < 0) {
       const char* letter = *at == '\\' ? strchr(letters, *++at) : NULL;
-      *text++ = letter ? controls[letter - letters] : *at, at++;
+      *text++ = letter ? controls[letter - letters] : *at;
+      at++;
       continue;
     }
-    if (code >> 10 == 0xd800 >> 10 && escaped(at + 6) >> 10 == 0xdc00 >> 10)
-      at += 6, code = 0x10000 + ((code & 1023) << 10 | (escaped(at) & 1023));
+    if (code >> 10 == 0xd800 >> 10 && escaped(at + 6) >> 10 == 0xdc00 >> 10) {
+      at += 6;
+      code = 0x10000 + ((code & 1023) << 10 | (escaped(at) & 1023));
+    }
     int more = (code > 0x7f) + (code > 0x7ff) + (code > 0xffff); /* Bytes of UTF-8. */
     *text++ = more ? (0xff80 >> more & 255) | code >> 6 * more : code;
     while (more--) *text++ = 0x80 | (code >> 6 * more & 63);

@@ -40,15 +40,18 @@ static int bind_imports(char* image) {
   Elf64_Shdr* sections = (Elf64_Shdr*)(image + header->e_shoff);
   for (Elf64_Shdr* table = sections; table < sections + header->e_shnum; table++) {
     Elf64_Sym* symbol = (Elf64_Sym*)(image + table->sh_offset);
-    for (size_t n = table->sh_type == SHT_DYNSYM ? table->sh_size / sizeof *symbol : 0; n--; symbol++) {
+    for (size_t n = table->sh_type == SHT_DYNSYM ? table->sh_size / sizeof *symbol : 0; n--;
+         symbol++) {
       const char* name = image + sections[table->sh_link].sh_offset + symbol->st_name;
       bool is_pointer = !strncmp(name, "__TVM", 5), is_import = !strncmp(name, "TVM", 3);
       void* address = service(name + 2 * is_pointer);
       if ((is_pointer || is_import) && !address)
         return trd_fail("NotImplementedError: a kernel calls TVM's %s", name);
       if (is_import) {
-        symbol->st_info = ELF64_ST_INFO(STB_GLOBAL, STT_FUNC), symbol->st_other = STV_HIDDEN;
-        symbol->st_shndx = SHN_ABS, symbol->st_value = (uintptr_t)address;
+        symbol->st_info = ELF64_ST_INFO(STB_GLOBAL, STT_FUNC);
+        symbol->st_other = STV_HIDDEN;
+        symbol->st_shndx = SHN_ABS;
+        symbol->st_value = (uintptr_t)address;
       }
     }
   }
@@ -57,8 +60,10 @@ static int bind_imports(char* image) {
 
 static void* load(const char* contents, size_t size) {
   static atomic_ullong loads = 1;
-  if (size < sizeof(Elf64_Ehdr) || memcmp(contents, ELFMAG, SELFMAG))
-    return trd_fail_as_damaged(), NULL;
+  if (size < sizeof(Elf64_Ehdr) || memcmp(contents, ELFMAG, SELFMAG)) {
+    trd_fail_as_damaged();
+    return NULL;
+  }
   int file = memfd_create("torch_relax_div", MFD_CLOEXEC | EXECUTABLE);
   if (file < 0) file = memfd_create("torch_relax_div", MFD_CLOEXEC);
   void *handle = NULL, *image = MAP_FAILED;
@@ -95,7 +100,8 @@ static trd_kernel link_kernel(void* library, const char* name, void** unused) {
 static uint64_t skip(const char** at, size_t size) {
   uint64_t count;
   memcpy(&count, *at, 8);
-  return *at += 8 + count * size, count;
+  *at += 8 + count * size;
+  return count;
 }
 
 int trd_open_library(trd_library* library, const char* contents, size_t size) {
@@ -108,17 +114,25 @@ int trd_open_library(trd_library* library, const char* contents, size_t size) {
   }
   /* Its size, a tree of modules in two lists, and then each module's kind and contents. */
   const char* at = find(library->handle, "__tvm_ffi_", "_library_bin");
-  if (!at) return trd_close_library(library), trd_fail_as_damaged();
+  if (!at) {
+    trd_close_library(library);
+    return trd_fail_as_damaged();
+  }
   at += 8;
   uint64_t modules = skip(&at, 8) - 1;
   skip(&at, 8);
-  if (modules == 2 && skip(&at, 1) == strlen(kind) && !memcmp(at - strlen(kind), kind, strlen(kind))) {
+  if (modules == 2 && skip(&at, 1) == strlen(kind) &&
+      !memcmp(at - strlen(kind), kind, strlen(kind))) {
     size = skip(&at, 1);
     library->program = trd_read_program(at - size, size, link_kernel, library->handle);
   } else {
     trd_fail("NotImplementedError: the library holds other modules of TVM");
   }
-  return library->program ? 0 : (trd_close_library(library), -1);
+  if (!library->program) {
+    trd_close_library(library);
+    return -1;
+  }
+  return 0;
 }
 
 void trd_close_library(trd_library* library) {

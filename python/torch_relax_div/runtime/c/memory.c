@@ -5,10 +5,11 @@
 
 #define LARGEST_CLASS 47
 #define LARGEST_SCRATCH_CLASS 22
+#define MOST_SPARE_RESULTS 8
 
 typedef struct header {
   _Alignas(TRD_ALIGNMENT) struct header* next;
-  int class;
+  int class, depth; /* The latter counts the list from here on. */
 } header;
 typedef header* pool[LARGEST_CLASS + 1];
 
@@ -40,6 +41,7 @@ static void* take(pool blocks, int class) {
 
 static void give(pool blocks, header* block) {
   block->next = blocks[block->class];
+  block->depth = block->next ? block->next->depth + 1 : 1;
   blocks[block->class] = block;
 }
 
@@ -51,10 +53,16 @@ void* trd_allocate(size_t size) {
     give_lock();
     if (kept) return kept;
     header* block = aligned_alloc(TRD_ALIGNMENT, sizeof(header) + ((size_t)1 << class));
-    if (block) return block->class = class, block + 1;
+    if (block) {
+      block->class = class;
+      return block + 1;
+    }
     /* The system may refuse the power of two, and still have room for what was asked. */
     block = aligned_alloc(TRD_ALIGNMENT, sizeof(header) + TRD_ALIGNED(size));
-    if (block) return block->class = class - 1, block + 1;
+    if (block) {
+      block->class = class - 1;
+      return block + 1;
+    }
   }
   trd_fail("MemoryError: cannot allocate %zu bytes", size);
   return NULL;
@@ -65,6 +73,18 @@ void trd_release(void* block) {
   take_lock();
   give(common, (header*)block - 1);
   give_lock();
+}
+
+void trd_release_result(void* block) {
+  if (!block) return;
+  header* start = (header*)block - 1;
+  take_lock();
+  bool is_spare = common[start->class] && common[start->class]->depth >= MOST_SPARE_RESULTS;
+  give_lock();
+  if (is_spare)
+    free(start);
+  else
+    trd_release(block);
 }
 
 void trd_empty_pool(void) {
@@ -81,7 +101,10 @@ void* trd_allocate_scratch(int device, int number, uint64_t size, int code, int 
 
 int trd_release_scratch(int device, int number, void* block) {
   header* start = (header*)block - 1;
-  start->class <= LARGEST_SCRATCH_CLASS ? give(own, start) : trd_release(block);
+  if (start->class <= LARGEST_SCRATCH_CLASS)
+    give(own, start);
+  else
+    trd_release(block);
   return 0;
 }
 

@@ -80,16 +80,18 @@ static const struct feature {
   const char* name;
   unsigned word, bit;
 } features[] = {
-    {"neon", AT_HWCAP, 1},     {"aes", AT_HWCAP, 3},        {"lse", AT_HWCAP, 8},
-    {"fullfp16", AT_HWCAP, 10}, {"rdm", AT_HWCAP, 12},       {"complxnum", AT_HWCAP, 14},
-    {"rcpc", AT_HWCAP, 15},    {"sha3", AT_HWCAP, 17},      {"dotprod", AT_HWCAP, 20},
-    {"sve", AT_HWCAP, 22},     {"fp16fml", AT_HWCAP, 23},   {"rcpc-immo", AT_HWCAP, 26},
-    {"sve2", AT_HWCAP2, 1},    {"fptoint", AT_HWCAP2, 8},   {"i8mm", AT_HWCAP2, 13},
-    {"bf16", AT_HWCAP2, 14},   {"cssc", AT_HWCAP2, 34},     {"sve2p1", AT_HWCAP2, 36},
+    {"neon", AT_HWCAP, 1},      {"aes", AT_HWCAP, 3},      {"lse", AT_HWCAP, 8},
+    {"fullfp16", AT_HWCAP, 10}, {"rdm", AT_HWCAP, 12},     {"complxnum", AT_HWCAP, 14},
+    {"rcpc", AT_HWCAP, 15},     {"sha3", AT_HWCAP, 17},    {"dotprod", AT_HWCAP, 20},
+    {"sve", AT_HWCAP, 22},      {"fp16fml", AT_HWCAP, 23}, {"rcpc-immo", AT_HWCAP, 26},
+    {"sve2", AT_HWCAP2, 1},     {"fptoint", AT_HWCAP2, 8}, {"i8mm", AT_HWCAP2, 13},
+    {"bf16", AT_HWCAP2, 14},    {"cssc", AT_HWCAP2, 34},   {"sve2p1", AT_HWCAP2, 36},
     {"mops", AT_HWCAP2, 43},
 };
 
-static bool has(const struct feature* feature) { return getauxval(feature->word) >> feature->bit & 1; }
+static bool has(const struct feature* feature) {
+  return getauxval(feature->word) >> feature->bit & 1;
+}
 
 #else
 #error "The runtime is for x86-64 and AArch64."

@@ -34,15 +34,20 @@ typedef struct {
 } reader;
 
 static void read_into(reader* in, void* target, size_t size) {
-  if (size > in->left) in->has_failed = true, trd_fail_as_damaged();
+  if (size > in->left) {
+    in->has_failed = true;
+    trd_fail_as_damaged();
+  }
   if (in->has_failed) return;
   if (target) memcpy(target, in->at, size);
-  in->at += size, in->left -= size;
+  in->at += size;
+  in->left -= size;
 }
 
 static int64_t number(reader* in, size_t size) {
   int64_t value = 0;
-  return read_into(in, &value, size), value;
+  read_into(in, &value, size);
+  return value;
 }
 
 /* A count, and room for that many items and a 0. Items of size `stored` are read too. */
@@ -70,7 +75,8 @@ static void read_constant(reader* in, trd_value* value) {
     int ndim = number(in, 4);
     trd_dtype dtype = {0};
     int64_t shape[ndim + 1];
-    read_into(in, &dtype, 4), read_into(in, shape, 8 * ndim);
+    read_into(in, &dtype, 4);
+    read_into(in, shape, 8 * ndim);
     in->has_failed = in->has_failed || trd_new_tensor(value, dtype, ndim, shape);
     if (!in->has_failed) read_into(in, value->object->tensor.data, number(in, 8));
   } else {
@@ -81,9 +87,11 @@ static void read_constant(reader* in, trd_value* value) {
 
 static void read_function(reader* in, function* f, trd_linker linker, void* context) {
   bool is_own = number(in, 4) == 1;
-  f->name = string(in), f->start = number(in, 8);
+  f->name = string(in);
+  f->start = number(in, 8);
   number(in, 8); /* Its end. */
-  f->parameters = number(in, 8), f->registers = number(in, 8);
+  f->parameters = number(in, 8);
+  f->registers = number(in, 8);
   for (int64_t names = number(in, 8); names-- && !in->has_failed;) free(string(in));
   if (is_own || in->has_failed) return;
   f->is_builtin = (f->kernel = trd_builtin(f->name));
@@ -101,11 +109,19 @@ trd_program* trd_read_program(const char* code, size_t size, trd_linker linker, 
   free(version);
   p->functions = sequence(&in, &p->function_count, sizeof(function), 0);
   for (int n = 0; n < p->function_count; n++) read_function(&in, p->functions + n, linker, context);
-  for (int64_t scopes = number(&in, 8); scopes-- && !in.has_failed;) number(&in, 8), free(string(&in));
+  for (int64_t scopes = number(&in, 8); scopes-- && !in.has_failed;) {
+    number(&in, 8);
+    free(string(&in));
+  }
   p->constants = sequence(&in, &p->constant_count, sizeof(trd_value), 0);
   for (int n = 0; n < p->constant_count; n++) read_constant(&in, p->constants + n);
-  p->starts = sequence(&in, &p->instruction_count, 8, 8), p->words = sequence(&in, NULL, 8, 8);
-  return in.has_failed ? trd_free_program(p), NULL : p;
+  p->starts = sequence(&in, &p->instruction_count, 8, 8);
+  p->words = sequence(&in, NULL, 8, 8);
+  if (in.has_failed) {
+    trd_free_program(p);
+    return NULL;
+  }
+  return p;
 }
 
 void trd_free_program(trd_program* p) {
@@ -113,13 +129,19 @@ void trd_free_program(trd_program* p) {
   for (int n = 0; n < p->function_count; n++) free(p->functions[n].name);
   for (trd_value* x = p->constants; x < p->constants + p->constant_count; x++) {
     if (x->kind == TRD_STRING) free((char*)x->string);
-    trd_share(*x, false), trd_drop(*x);
+    trd_share(*x, false);
+    trd_drop(*x);
   }
-  free(p->functions), free(p->constants), free(p->starts), free(p->words), free(p);
+  free(p->functions);
+  free(p->constants);
+  free(p->starts);
+  free(p->words);
+  free(p);
   trd_empty_pool();
 }
 
-static int invoke(const trd_program* p, const function* f, const trd_value* args, trd_value* result);
+static int invoke(const trd_program* p, const function* f, const trd_value* args,
+                  trd_value* result);
 
 /* The words are the opcode, the result's register, the function, the count and the arguments. */
 static int call(const trd_program* p, const int64_t* words, trd_value* registers) {
@@ -127,19 +149,26 @@ static int call(const trd_program* p, const int64_t* words, trd_value* registers
   trd_value args[words[3] + 1], result = {TRD_NONE};
   for (int n = 0; n < words[3]; n++) {
     int64_t mode = (uint64_t)words[4 + n] >> 56, x = (int64_t)((uint64_t)words[4 + n] << 8) >> 8;
-    args[n] = mode == IMMEDIATE ? (trd_value){TRD_INTEGER, .integer = x}
-              : mode == CONSTANT ? p->constants[x]
+    args[n] = mode == IMMEDIATE                     ? (trd_value){TRD_INTEGER, .integer = x}
+              : mode == CONSTANT                    ? p->constants[x]
               : mode == REGISTER && x < NO_REGISTER ? registers[x]
                                                     : (trd_value){TRD_NONE};
   }
-  if (!f->kernel ? invoke(p, f, args, &result) : f->kernel(f->handle, args, words[3], &result))
-    return f->kernel && !f->is_builtin ? trd_fail("MemoryError: the kernel %s failed", f->name) : -1;
-  if (words[1] >= NO_REGISTER) return trd_drop(result), 0;
+  if (!f->kernel ? invoke(p, f, args, &result) : f->kernel(f->handle, args, words[3], &result)) {
+    return f->kernel && !f->is_builtin ? trd_fail("MemoryError: the kernel %s failed", f->name)
+                                       : -1;
+  }
+  if (words[1] >= NO_REGISTER) {
+    trd_drop(result);
+    return 0;
+  }
   trd_drop(registers[words[1]]);
-  return registers[words[1]] = result, 0;
+  registers[words[1]] = result;
+  return 0;
 }
 
-static int invoke(const trd_program* p, const function* f, const trd_value* args, trd_value* result) {
+static int invoke(const trd_program* p, const function* f, const trd_value* args,
+                  trd_value* result) {
   trd_value* registers = trd_zeroed(f->registers, sizeof(trd_value));
   if (!registers) return -1;
   for (int n = 0; n < f->parameters; n++) registers[n] = trd_hold(args[n]);
@@ -150,12 +179,18 @@ static int invoke(const trd_program* p, const function* f, const trd_value* args
       *result = words[1] < NO_REGISTER ? trd_hold(registers[words[1]]) : (trd_value){TRD_NONE};
       break;
     }
-    if (words[0] == CALL) status = call(p, words, registers), at++;
-    else if (words[0] == JUMP) at += words[1];
-    else at += registers[words[1]].integer ? 1 : words[2];
+    if (words[0] == CALL) {
+      status = call(p, words, registers);
+      at++;
+    } else if (words[0] == JUMP) {
+      at += words[1];
+    } else {
+      at += registers[words[1]].integer ? 1 : words[2];
+    }
   }
   for (int n = 0; n < f->registers; n++) trd_drop(registers[n]);
-  return free(registers), status;
+  free(registers);
+  return status;
 }
 
 int trd_run(const trd_program* p, const char* name, const trd_value* args, int count,

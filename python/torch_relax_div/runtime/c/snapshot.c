@@ -2,7 +2,8 @@
  *
  * A mapping of the file itself would change or vanish with it. So the first process copies the
  * tensors to a sealed memfd, and says where that is by a lock far past the file's end. Others find
- * the lock, and use that copy if it has the file's bytes. The system frees both with their last user.
+ * the lock, and use that copy if it has the file's bytes. The system frees both with their last
+ * user.
  */
 #include "internal.h"
 
@@ -20,7 +21,7 @@
 #define SMALLEST_SHARED (1 << 20)  /* Sharing keeps two descriptors open. */
 #define CHUNK (1 << 18)
 #define HUGE_PAGE (2 << 20)
-#define COLLAPSE 25           /* MADV_COLLAPSE, from Linux 6.1 on. */
+#define COLLAPSE 25               /* MADV_COLLAPSE, from Linux 6.1 on. */
 #define PATIENT_MILLISECONDS 5000 /* For another process that is making the copy. */
 
 enum { DIFFERS = -1, DAMAGED = -2 }; /* Beside the values of errno. */
@@ -45,7 +46,8 @@ static int transfer_member(const transfer* job, int number, char* chunk) {
     checksum = trd_checksum(checksum, chunk, size);
     if (!job->compares) {
       if (pwrite(job->memory, chunk, size, place) != (ssize_t)size) return errno ? errno : ENOMEM;
-    } else if (trd_read_at(job->memory, chunk + CHUNK, size, place) || memcmp(chunk, chunk + CHUNK, size)) {
+    } else if (trd_read_at(job->memory, chunk + CHUNK, size, place) ||
+               memcmp(chunk, chunk + CHUNK, size)) {
       return DIFFERS;
     }
   }
@@ -57,36 +59,59 @@ static int transfer_some(int part, trd_parts* parts, void* closure) {
   char* chunk = job->next < job->count ? malloc(2 * CHUNK) : NULL;
   for (int number, failure; (number = job->next++) < job->count;)
     if ((failure = chunk ? transfer_member(job, number, chunk) : ENOMEM)) job->failure = failure;
-  return free(chunk), 0;
+  free(chunk);
+  return 0;
 }
 
 static int run(transfer* job, int memory, bool compares) {
-  job->memory = memory, job->compares = compares, job->next = job->failure = 0;
+  job->memory = memory;
+  job->compares = compares;
+  job->next = job->failure = 0;
   trd_hint(job->places[job->count] < SMALLEST_SHARED);
-  return trd_launch(transfer_some, job, 0), job->failure;
+  trd_launch(transfer_some, job, 0);
+  return job->failure;
 }
 
-static int announced_copy(transfer* job) {
-  struct flock notice = {F_WRLCK, SEEK_SET, NOTICES};
-  if (fcntl(job->file, F_OFD_GETLK, &notice) || notice.l_type == F_UNLCK) return -1;
+static int copy_at(transfer* job, int64_t notice) {
   char path[64], target[64] = {0};
-  sprintf(path, "/proc/%d/fd/%d", (int)((notice.l_start - NOTICES) >> 32), (int)notice.l_start);
-  bool is_ours = readlink(path, target, sizeof target - 1) > 0 && strstr(target, "/memfd:" NAME) == target;
+  sprintf(path, "/proc/%d/fd/%d", (int)((notice - NOTICES) >> 32), (int)notice);
+  bool is_ours =
+      readlink(path, target, sizeof target - 1) > 0 && strstr(target, "/memfd:" NAME) == target;
   int memory = is_ours ? open(path, O_RDONLY | O_CLOEXEC) : -1;
   if (memory < 0) return -1;
   bool is_sealed = fcntl(memory, F_GET_SEALS) >= 0 && (fcntl(memory, F_GET_SEALS) & SEALS) == SEALS;
-  if (is_sealed && lseek(memory, 0, SEEK_END) == (off_t)job->places[job->count] && !run(job, memory, true))
+  if (is_sealed && lseek(memory, 0, SEEK_END) == (off_t)job->places[job->count] &&
+      !run(job, memory, true)) {
     return memory;
-  return close(memory), -1;
+  }
+  close(memory);
+  return -1;
+}
+
+/* A notice may be of what the file held before, or of a process whose child has outlived it. */
+static int announced_copy(transfer* job, int64_t low, int64_t high) {
+  struct flock notice = {F_WRLCK, SEEK_SET, low, high - low};
+  if (low == high || fcntl(job->file, F_OFD_GETLK, &notice) || notice.l_type == F_UNLCK ||
+      notice.l_start < low) {
+    return -1;
+  }
+  int memory = copy_at(job, notice.l_start);
+  if (memory < 0) memory = announced_copy(job, low, notice.l_start);
+  return memory < 0 ? announced_copy(job, notice.l_start + 1, high) : memory;
 }
 
 static int own_copy(transfer* job) {
   int memory = memfd_create(NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING);
-  int failure = memory < 0 || ftruncate(memory, job->places[job->count]) ? errno : run(job, memory, false);
-  if (!failure) return fcntl(memory, F_ADD_SEALS, SEALS), memory;
+  int failure =
+      memory < 0 || ftruncate(memory, job->places[job->count]) ? errno : run(job, memory, false);
+  if (!failure) {
+    fcntl(memory, F_ADD_SEALS, SEALS);
+    return memory;
+  }
   if (memory >= 0) close(memory);
   errno = failure;
-  return failure == DAMAGED ? trd_fail_as_damaged() : trd_fail_with_errno("cannot copy the weights");
+  return failure == DAMAGED ? trd_fail_as_damaged()
+                            : trd_fail_with_errno("cannot copy the weights");
 }
 
 /* On the boundary of a huge page. A write gives the process its own copy of a page. */
@@ -95,9 +120,11 @@ static int map(trd_snapshot* snapshot) {
   char* room = mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (room == MAP_FAILED) return trd_fail_with_errno("cannot map the weights");
   size_t gap = -(uintptr_t)room % HUGE_PAGE;
-  munmap(room, gap), munmap(room + gap + size, HUGE_PAGE - gap);
+  munmap(room, gap);
+  munmap(room + gap + size, HUGE_PAGE - gap);
   snapshot->data = room + gap;
-  void* mapped = mmap(snapshot->data, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, snapshot->memory, 0);
+  void* mapped = mmap(snapshot->data, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED,
+                      snapshot->memory, 0);
   return mapped == MAP_FAILED ? trd_fail_with_errno("cannot map the weights") : 0;
 }
 
@@ -109,20 +136,24 @@ int trd_take_snapshot(trd_snapshot* snapshot, int file, const trd_member* member
   snapshot->size = job.places[count] += TRD_ALIGNMENT; /* No mapping is empty. */
   bool is_shared = snapshot->size >= SMALLEST_SHARED;
   for (int waits = is_shared * PATIENT_MILLISECONDS;
-       waits-- && flock(file, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK;)
+       waits-- && flock(file, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK;) {
     usleep(1000);
-  if (!is_shared || (snapshot->memory = announced_copy(&job)) < 0) snapshot->memory = own_copy(&job);
+  }
+  if (!is_shared || (snapshot->memory = announced_copy(&job, NOTICES, INT64_MAX)) < 0)
+    snapshot->memory = own_copy(&job);
   int status = snapshot->memory < 0 ? -1 : map(snapshot);
   if (!status && is_shared) {
     off_t place = NOTICES + ((int64_t)getpid() << 32) + snapshot->memory;
     snapshot->file = fcntl(file, F_DUPFD_CLOEXEC, 0);
     fcntl(snapshot->file, F_OFD_SETLK, &(struct flock){F_RDLCK, SEEK_SET, place, 1});
   } else if (snapshot->memory >= 0) {
-    close(snapshot->memory), snapshot->memory = -1;
+    close(snapshot->memory);
+    snapshot->memory = -1;
   }
   if (is_shared) flock(file, LOCK_UN);
   if (status) trd_free_snapshot(snapshot);
-  return free(job.places), status;
+  free(job.places);
+  return status;
 }
 
 void trd_use_huge_pages(void* data, size_t size) {

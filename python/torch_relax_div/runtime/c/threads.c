@@ -89,16 +89,20 @@ static int queue_count(const crew* team) {
   return size < MOST_QUEUES ? size : MOST_QUEUES;
 }
 
-/* A late helper may find the next launch in a queue, so it reads the task only once it has a part. */
+/* A late helper may find the next launch in a queue, so it reads the task only once it has a part.
+ */
 static void drain(crew* team, int queue, bool is_own) {
   unsigned done = 0, left = team->queues[queue].value;
   while (left >> 8 < (left & 255)) {
-    if (!atomic_compare_exchange_weak(&team->queues[queue].value, &left, left + (is_own ? 256 : -1)))
+    if (!atomic_compare_exchange_weak(&team->queues[queue].value, &left,
+                                      left + (is_own ? 256 : -1))) {
       continue;
+    }
     trd_parts parts = {NULL, queue_count(team) * PARTS};
     int part = queue * PARTS + (is_own ? left >> 8 : (left & 255) - 1);
     if (team->task(part, &parts, team->closure)) team->status = -1;
-    left = team->queues[queue].value, done++;
+    left = team->queues[queue].value;
+    done++;
   }
   if (done && (team->unfinished.value -= done) == 0) wake(&team->unfinished);
 }
@@ -111,12 +115,15 @@ static void work(crew* team, int seat, int visits) {
 static void help(void* argument) {
   crew* team = argument;
   int seat = ++team->seats;
-  for (unsigned turn = team->turn.value; !team->is_dismissed; turn = await_change(&team->turn, turn))
+  for (unsigned turn = team->turn.value; !team->is_dismissed;
+       turn = await_change(&team->turn, turn)) {
     if (seat < team->size) work(team, seat, VISITS);
+  }
 }
 
 static int lead(crew* team, int size, trd_task task, void* closure) {
-  team->task = task, team->closure = closure;
+  team->task = task;
+  team->closure = closure;
   team->size = size;
   team->status = 0;
   team->unfinished.value = queue_count(team) * PARTS;
@@ -140,7 +147,10 @@ static int thread_count(void) {
   return wanted;
 }
 
-static void* help_for_ever(void* team) { return help(team), NULL; }
+static void* help_for_ever(void* team) {
+  help(team);
+  return NULL;
+}
 
 static void hire(int count) {
   sigset_t all, before; /* Signals are for the program's own threads. */
@@ -155,7 +165,8 @@ static void hire(int count) {
 
 static void forget_helpers(void) {
   memset(&own_crew, 0, sizeof own_crew);
-  own_helpers = 0, is_busy = false;
+  own_helpers = 0;
+  is_busy = false;
 }
 
 __attribute__((constructor)) static void prepare(void) {
@@ -184,7 +195,8 @@ void trd_return_threads(void) {
     caller.openmp->end();
     free(team);
   }
-  caller.borrowed = NULL, caller.openmp = NULL;
+  caller.borrowed = NULL;
+  caller.openmp = NULL;
 }
 
 void trd_hint(int is_small) { caller.is_small = is_small; }

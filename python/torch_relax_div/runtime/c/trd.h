@@ -43,7 +43,7 @@ typedef struct trd_result {
 } trd_result;
 #endif
 
-enum { TRD_CPU = 1 };                                                               /* Devices. */
+enum { TRD_CPU = 1 };                                                            /* Devices. */
 enum { TRD_INT = 0, TRD_UINT = 1, TRD_FLOAT = 2, TRD_BFLOAT = 4, TRD_BOOL = 6 }; /* Codes. */
 
 typedef struct {
