@@ -135,7 +135,7 @@ def test_generation_again_from_a_saved_file(installed, tmp_path):
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
 def test_installing_from_a_git_url(tmp_path):
     environment = install(f"git+{ROOT.as_uri()}", tmp_path / "site")
-    assert (tmp_path / "site" / "torch_relax_div" / "py.typed").exists()
+    assert (tmp_path / "site" / "torch_relax_div" / "runtime" / "c" / "trd.h").exists()
     assert "a // b" in run(
         environment, tmp_path, sys.executable, ROOT / "examples" / "quickstart.py"
     )
