@@ -7,14 +7,24 @@ import torch
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+COMPLEX = (torch.complex64, torch.complex128)
 SUPPORTED = (torch.bool, *INTEGERS, *FLOATS)
+# These are only stored, moved and cast. Inside a program they are the integers of their width.
+UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
+CARRIERS = dict(zip(UNSIGNED, INTEGERS[2:])) | dict.fromkeys(FLOAT8, torch.int8)
+
+
+def carrier(dtype: torch.dtype) -> torch.dtype:
+    """What holds a tensor of that dtype, or each part of a complex one."""
+    return CARRIERS.get(dtype) or dtype.to_real()
 
 
 def tvm_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-_BY_NAME = {tvm_name(dtype): dtype for dtype in SUPPORTED}
+_BY_NAME = {tvm_name(dtype): dtype for dtype in (*SUPPORTED, *UNSIGNED)}
 
 
 def torch_dtype(name: object) -> torch.dtype:

@@ -1,6 +1,7 @@
 """The errors that translation raises, and the text of those raised at run time."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ class IndexOutOfRange(IndexError, RuntimeError):
 _RUNTIME_ERRORS: dict[str, type[Exception]] = {
     "ZeroDivisionError": DivisionByZero,
     "IndexError": IndexOutOfRange,
+    "LinAlgError": RuntimeError,  # Torch's, which is one, if torch is there.
     "ValueError": ValueError,
     **{x.__name__: x for x in (RuntimeError, NotImplementedError, MemoryError, OSError)},
 }
@@ -74,4 +76,6 @@ def failed_check(error: Exception) -> Exception | None:
     match = re.search(r"<<((\w+): (.*))>>", str(error), re.DOTALL)
     if match is None or match[2] not in _RUNTIME_ERRORS:
         return None
+    if match[2] == "LinAlgError" and (torch := sys.modules.get("torch")):
+        return torch.linalg.LinAlgError(match[3])
     return _RUNTIME_ERRORS[match[2]](match[1] if match[2] == "ZeroDivisionError" else match[3])

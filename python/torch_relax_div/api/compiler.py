@@ -18,6 +18,7 @@ from ..backends.cpu.threads import with_thread_hooks
 from ..backends.cuda.memory import with_borrowed_memory
 from ..frontend.capture import module as capture_module
 from ..frontend.entry_points import export_entry_points, translate_entry_points
+from ..frontend.pairs import is_complex
 from ..passes.in_place import write_in_place
 from ..passes.weights import detach_weights
 from ..runtime import gpu, structure
@@ -154,6 +155,7 @@ def compile_exports(
             partial(structure.describe, spec),
             [weight.name for weight in program.state],
             [weight.name for weight in program.state if weight.node in program.mutations],
+            [n for n, x in enumerate(program.results) if is_complex(x)],
         )
     state = [x for program in programs.values() for x in program.state]
     initial = {x.name: to_stored(x.tensor).compact() for x in state}

@@ -30,7 +30,9 @@ def _compile_part(part: fx.GraphModule, runtime_checks: bool) -> Callable[..., l
     fakes = leaves([node.meta.get("val") for node in part.graph.nodes])
     devices = {x.device for x in fakes if isinstance(x, torch.Tensor)} or {torch.device("cpu")}
     device = max(devices, key=lambda device: device.type != "cpu")
-    module = ExportedProgramTranslator(runtime_checks=runtime_checks).translate_program(program)
+    translator = ExportedProgramTranslator(runtime_checks=runtime_checks)
+    translator.has_eager_beside_it = True
+    module = translator.translate_program(program)
     library = Library(build(module, target_for_device(device), device), with_torch)
     is_passed = [
         isinstance(node.meta["val"], torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)

@@ -73,7 +73,9 @@ def _first_divergence(
     nodes = [
         node
         for node in program.graph_module.graph.nodes
-        if node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor)
+        if node.op == "call_function"
+        and isinstance(node.meta.get("val"), torch.Tensor)
+        and not node.meta["val"].is_complex()
     ]
     module = translator.translate_program(
         program, lambda _: [translator.env[node] for node in nodes]

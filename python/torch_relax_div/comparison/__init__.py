@@ -32,6 +32,8 @@ def _is_alike(a: Any, b: Any) -> bool:
 
 def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """It is infinite if only one is NaN."""
+    if a.is_complex():
+        return torch.maximum(_distance(a.real, b.real), _distance(a.imag, b.imag))
     gap = (a.double() - b.double()).abs().nan_to_num(math.inf, math.inf)
     gap = gap if a.is_floating_point() else gap.clamp(min=1)  # float64 cannot hold every int64.
     return gap.masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
@@ -81,8 +83,10 @@ class Reference:
         self._masks: list[torch.Tensor] = []
         self._spreads: list[Any] = [0.0] * len(self._leaves)
         self._extras = [
-            x.double().abs().nan_to_num(0, 0) * tolerance
-            if tolerance and isinstance(x, torch.Tensor) and x.is_floating_point()
+            x.abs().double().nan_to_num(0, 0) * tolerance
+            if tolerance
+            and isinstance(x, torch.Tensor)
+            and (x.is_floating_point() or x.is_complex())
             else 0.0
             for x in self._leaves
         ]

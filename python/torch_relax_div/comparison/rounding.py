@@ -14,7 +14,9 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 
+from ..dtypes import FLOATS
 from ..frontend.capture.program import schema_arguments
+from ..frontend.pairs import is_complex
 
 ROUNDS = 22
 EXTREME_ROUNDS = {
@@ -28,7 +30,20 @@ _NEARBY = 2.0**-5  # An input shrinks by up to this share, which changes even a 
 # of float64 have no wider type to be added up in.
 _AMPLITUDES = {16: 1, 32: 12, 64: 1024}
 
-_RANDOM = {"rand", "randn", "randint", "rand_like", "randn_like", "normal", "uniform", "bernoulli"}
+_RANDOM = {
+    "rand",
+    "randn",
+    "randint",
+    "rand_like",
+    "randn_like",
+    "normal",
+    "uniform",
+    "bernoulli",
+    "multinomial",
+    "randperm",
+    "exponential",
+    "native_dropout",
+}
 # These weigh pixels by positions that are rounded, and that no input nearby would change.
 _BLENDS = {
     *(f"upsample_{x}" for x in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
@@ -44,6 +59,7 @@ _SUMS_OF_SQUARES = {
 _PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv", "convolution"}
 # IEEE arithmetic and torch's conversions have one right answer.
 _MODULI = {"fmod", "remainder"}
+_COMPOUND = {"mul", "div", "reciprocal"}  # On complex numbers they take several steps.
 _EXACT = {
     *("add", "sub", "rsub", "mul", "div", "floor_divide", "reciprocal", *_MODULI),
     *("_to_copy", "copy", "clone", "fill", "full", "full_like", "scalar_tensor", "masked_fill"),
@@ -52,7 +68,7 @@ _EXACT = {
 
 
 def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
+    return isinstance(value, torch.Tensor) and value.dtype in FLOATS
 
 
 def _recast(tree: Any, choose: Callable[[torch.dtype], torch.dtype]) -> Any:
@@ -61,9 +77,10 @@ def _recast(tree: Any, choose: Callable[[torch.dtype], torch.dtype]) -> Any:
     def recast(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return value.to(recast(value.dtype), copy=True)
-        return (
-            choose(value) if isinstance(value, torch.dtype) and value.is_floating_point else value
-        )
+        if isinstance(value, torch.dtype) and value.is_complex:
+            return choose(value.to_real()).to_complex()
+        is_float = isinstance(value, torch.dtype) and value in FLOATS
+        return choose(value) if is_float else value
 
     return pytree.tree_map(recast, tree)
 
@@ -105,6 +122,8 @@ def _leaves_range(product: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> t
 
 def _blend_error(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """In units of the last place: the pixels' magnitudes, more so where positions are large."""
+    if operator.overloadpacket.__name__.startswith("_fft_"):  # Every term reaches every result.
+        return operator(*args, **kwargs).abs().double().nan_to_num(0, 0).mean(args[1], True)
     if operator.overloadpacket.__name__ not in _BLENDS:
         return 0
     image, *options = args
@@ -146,9 +165,12 @@ class OtherRounding(TorchDispatchMode):
         if any(map(is_traceable_wrapper_subclass_type, types)):
             return NotImplemented  # The subclass calls operators on its plain tensors.
         if isinstance(operator, torch._ops.HigherOrderOperator):
-            return operator(
-                *(partial(self._inside, x) if callable(x) else x for x in args), **kwargs
-            )
+            wrapped = (partial(self._inside, x) if callable(x) else x for x in args)
+            returned = operator(*wrapped, **kwargs)
+            if operator.name() == "flex_attention" and self._number > 1:  # Its sums are not seen.
+                places = returned[0].double().abs().nan_to_num(0, 0).amax(-1, True)
+                self._move(returned[0], returned[0], returned[0].double(), places)
+            return returned
         name = operator.overloadpacket.__name__
         if name.removesuffix("_") in _RANDOM:
             raise ValueError(f"the program calls {name}, so it has no one right result")
@@ -161,6 +183,7 @@ class OtherRounding(TorchDispatchMode):
             exact = _on_scalar_path(getattr(torch, name.removesuffix("_")), *args)
             return operator(*args, **kwargs).copy_(exact)
         is_scaled = schema_arguments(operator, args, kwargs).get("alpha", 1) != 1
+        is_scaled |= name.removesuffix("_") in _COMPOUND and any(map(is_complex, args))
         if (name.removesuffix("_") in _EXACT and not is_scaled) or operator.is_view:
             return operator(*args, **kwargs)
         if torch.Tag.inplace_view in operator.tags:
@@ -176,7 +199,9 @@ class OtherRounding(TorchDispatchMode):
         measured = self._measure(operator, args, kwargs)
         returned, written = _results(operator, args, kwargs)
         for result, pair in zip(written, chain(measured, repeat(None))):
-            if _is_float(result):
+            if isinstance(result, torch.Tensor) and result.is_complex():
+                self._move_complex(result, pair, _blend_error(operator, args, kwargs))
+            elif _is_float(result):
                 if pair is None or (pair[1].dtype, pair[1].shape) != (torch.float64, result.shape):
                     pair = result, result.double() * (1 + 2.0**-52)  # Only the last place moves.
                 self._move(result, *pair, _blend_error(operator, args, kwargs))
@@ -216,7 +241,7 @@ class OtherRounding(TorchDispatchMode):
 
     def _nearby(self, x: Any) -> Any:
         """A common factor keeps ties and constant rows; separate ones undo lucky cancellations."""
-        if not _is_float(x) or self._number <= 3:
+        if not (_is_float(x) or (torch.is_tensor(x) and x.is_complex())) or self._number <= 3:
             return x
         return (x * (1 - _NEARBY * self._uniform(x, self._number % 2 == 1))).to(x.dtype)
 
@@ -229,6 +254,14 @@ class OtherRounding(TorchDispatchMode):
             return list(zip(_results(operator, *narrow)[1], _results(operator, *wide)[1]))
         except (RuntimeError, TypeError, AssertionError):
             return []  # It has no kernel for float64, or refuses the input nearby.
+
+    def _move_complex(self, result: torch.Tensor, pair: Any, places: Any) -> None:
+        """The last place of either part is that of the whole number."""
+        if pair is None or (pair[1].dtype, pair[1].shape) != (torch.complex128, result.shape):
+            pair = result, result.to(torch.complex128) * (1 + 2.0**-52)
+        places = places + (result.abs().double() * (pair[0] != pair[1])).nan_to_num(0, 0)
+        for part in (torch.real, torch.imag):
+            self._move(part(result), part(pair[0]), part(pair[1]), places)
 
     def _move(
         self, result: torch.Tensor, narrow: torch.Tensor, wide: torch.Tensor, places: Any

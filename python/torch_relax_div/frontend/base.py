@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..dtypes import HALVES, SUPPORTED
+from ..dtypes import HALVES, SUPPORTED, carrier
 from ..errors import Refusal, Refused, Unsupported
 from ..ir.scalar import Scalar, Size, all_of
 from ..ir.symbolic import SYMBOLIC
@@ -20,8 +20,19 @@ from .capture.source import location
 from .conformance import bind_offsets, conform, require_supported
 from .division import divide
 from .emitter import NodeEmitter
+from .pairs import Pair, is_complex
 from .promotion import Promotion, promoted_dtype
-from .registry import CONVERTERS, DECOMPOSITIONS, PRECONDITIONS, REFUSALS, STORAGE_ARGUMENTS
+from .registry import (
+    CONVERTERS,
+    FACTORISATIONS,
+    PRECONDITIONS,
+    REFUSALS,
+    STORAGE_ARGUMENTS,
+    converter_for,
+    decomposition_for,
+    has_stored_dtype,
+    registered,
+)
 
 
 def _how_to_add(target: Any) -> str:
@@ -48,6 +59,9 @@ class BaseTranslator(NodeEmitter):
     """
 
     writes_out = False  # Attention and recurrent layers, as simpler operators.
+    has_eager_beside_it = (
+        False  # Then sampling, complex numbers and factorisations are left to that.
+    )
 
     def __init__(
         self,
@@ -179,9 +193,9 @@ class BaseTranslator(NodeEmitter):
             for symbol in size.node.expr.free_symbols if isinstance(size, SYMBOLIC) else ():
                 self.symbols.values.setdefault(symbol, self.symbols.new_size(symbol.name))
         if isinstance(fake, torch.Tensor):
-            return self.empty(
-                self.sizes(fake), fake.dtype if fake.dtype in SUPPORTED else torch.uint8
-            )
+            dtype = carrier(fake.dtype)
+            part = self.empty(self.sizes(fake), dtype if dtype in SUPPORTED else torch.uint8)
+            return Pair(part, part) if fake.is_complex() else part
         return self.symbols.value(fake)
 
     def _translate(self, node: fx.Node) -> Any:
@@ -203,8 +217,11 @@ class BaseTranslator(NodeEmitter):
             return self.stand_in(fake) if is_refused and args[0] is None else args[0][args[1]]
         if target not in CONVERTERS and self._is_known_scalar(fake):
             return self.symbols.value(fake)
-        for value in leaves((fake, recorded((node.args, node.kwargs)))):
+        values = leaves((fake, recorded((node.args, node.kwargs))))
+        for value in values:
             require_supported(value)
+        if self.has_eager_beside_it:
+            _leave_to_eager(target, values)
         if isinstance(complaint := probe(node), str):
             raise Refused(f"eager PyTorch raises: {complaint}")
 
@@ -215,22 +232,22 @@ class BaseTranslator(NodeEmitter):
         )
         if reason is not None:
             raise Unsupported(reason)
-        if target in PRECONDITIONS:
+        if target in PRECONDITIONS and not any(map(is_complex, values)):
             PRECONDITIONS[target](self, *args)
         if isinstance(fake, torch.Tensor) and is_empty(self._checked_sizes(fake)):
-            return self.empty(self.sizes(fake), fake.dtype)
-        if target in CONVERTERS:
+            return self.stand_in(fake)
+        if convert := converter_for(target, values):
             if hasattr(target, "_schema"):
                 arguments = schema_arguments(target, args, kwargs)
                 args = [v for name, v in arguments.items() if not _is_storage(target, name)]
                 kwargs = {}
             try:
-                return CONVERTERS[target](self, *args, **kwargs)
+                return convert(self, *args, **kwargs)
             except Refused:
                 raise
             except Unsupported as declined:
                 reason = str(declined)
-        return self._decompose(node, reason)
+        return self._decompose(node, reason, values)
 
     def _is_known_scalar(self, fake: Any) -> bool:
         if isinstance(fake, SYMBOLIC):
@@ -248,17 +265,17 @@ class BaseTranslator(NodeEmitter):
             self.checks.assume(size >= 0, "the input is too small for this operator")
         return sizes
 
-    def _decompose(self, node: fx.Node, declined: str | None) -> Any:
+    def _decompose(self, node: fx.Node, declined: str | None, values: list[Any]) -> Any:
         target: Any = node.target
-        rule = DECOMPOSITIONS.get(target)
-        is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
-        if rule is None and is_random and not target._can_decompose():
-            raise Unsupported("random sampling is not translated")
+        rule = decomposition_for(target, values)
         if rule is None and hasattr(target, "_schema"):
             rule = decompose.torch_decomposition(target)
         # Some rules call their own operator again, once for each dimension.
         if rule is None or self._decomposing.count(target) > 8:
-            raise Unsupported(declined or _how_to_add(target))
+            dtypes = dict.fromkeys(str(x.dtype) for x in values if isinstance(x, torch.Tensor))
+            lack = f"{operator_name(target)} is not translated for {' and '.join(dtypes)}"
+            is_known = registered(CONVERTERS, target)
+            raise Unsupported(declined or (lack if is_known else _how_to_add(target)))
         try:
             graph = decompose.trace(node, rule, self.program.fake_mode)
         except Exception as error:
@@ -273,7 +290,9 @@ class BaseTranslator(NodeEmitter):
             bind_offsets(self, node.meta.get("val"), recorded(graph.graph.output_node().args[0]))
             return results
         except Unsupported as error:
-            raise type(error)(declined or str(error)) from error
+            raise type(error)(
+                str(error) if isinstance(error, Refused) else declined or str(error)
+            ) from error
         finally:
             self._decomposing.pop()
 
@@ -283,6 +302,18 @@ class BaseTranslator(NodeEmitter):
             if self.symbols.knows(guard):
                 message = f"the input sizes break the guard {self.symbols.describe(guard)}"
                 self.checks.assume(self.symbols.translate(guard), message, "ValueError")
+
+
+def _leave_to_eager(target: Any, values: list[Any]) -> None:
+    """Its random stream and its choice of signs are then kept, and its libraries are quicker."""
+    if any(map(is_complex, values)):
+        raise Refused("complex numbers are left to torch")
+    if has_stored_dtype(values):
+        raise Refused("float8 and wide unsigned numbers are left to torch")
+    if target in FACTORISATIONS:
+        raise Refused("matrix factorisations are left to torch")
+    if target is torch.ops.torch_relax_div.seed.default:
+        raise Refused("random sampling is left to torch")
 
 
 def _is_storage(target: Any, argument: str) -> bool:

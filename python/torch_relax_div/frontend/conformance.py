@@ -6,7 +6,7 @@ import sympy
 import torch
 from tvm import ir, relax, tirx
 
-from ..dtypes import SUPPORTED, tvm_name
+from ..dtypes import CARRIERS, COMPLEX, SUPPORTED, carrier, tvm_name
 from ..errors import TranslationError, Unsupported
 from ..ir.function import substitute
 from ..ir.scalar import Scalar, Size, index
@@ -14,14 +14,13 @@ from ..ir.symbolic import SYMBOLIC
 from ..ir.values import Tensor, is_symbolic, is_tensor, shape_of
 from .capture.program import leaves
 from .emitter import NodeEmitter
+from .pairs import Pair, from_parts, is_complex, parts_of
 
 
 def require_supported(value: Any) -> None:
-    if isinstance(value, complex) or (isinstance(value, torch.Tensor) and value.is_complex()):
-        raise Unsupported("complex numbers are not translated")
     if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_nested):
         raise Unsupported("sparse and nested tensors are not translated")
-    if isinstance(value, torch.Tensor) and value.dtype not in SUPPORTED:
+    if isinstance(value, torch.Tensor) and value.dtype not in (*SUPPORTED, *COMPLEX, *CARRIERS):
         raise Unsupported(f"{value.dtype} is not translated")
 
 
@@ -78,7 +77,7 @@ def _conform_tensor(t: NodeEmitter, value: Tensor, recorded: torch.Tensor) -> Te
             f"{tvm_name(recorded.dtype)} of shape {list(recorded.shape)}, at {t.checks.location}"
         )
 
-    if not is_tensor(value) or str(value.ty.dtype) != tvm_name(recorded.dtype):
+    if not is_tensor(value) or str(value.ty.dtype) != tvm_name(carrier(recorded.dtype)):
         raise mismatch()
     if value.ty.ndim not in (recorded.ndim, -1):
         raise mismatch()
@@ -100,7 +99,9 @@ def conform(t: NodeEmitter, value: Any, recorded: Any) -> Any:
     if isinstance(value, ir.Expr) and not (is_symbolic(value) or isinstance(value, ir.Var)):
         value = value if isinstance(value, ir.GenericConst) else t.emit(value)
     if isinstance(recorded, torch.Tensor):
-        return _conform_tensor(t, value, recorded)
+        if isinstance(value, Pair) != is_complex(recorded):
+            raise Unsupported("this operator is translated for real numbers only")
+        return from_parts([_conform_tensor(t, x, recorded) for x in parts_of(value)])
     if isinstance(recorded, list | tuple):
         if isinstance(value, ir.Expr) and isinstance(value.ty, relax.TupleType):
             value = [t.emit(value[i]) for i in range(len(value.ty.fields))]

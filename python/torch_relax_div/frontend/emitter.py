@@ -7,6 +7,7 @@ import torch
 from torch import fx
 from tvm import relax, tirx
 
+from ..dtypes import CARRIERS
 from ..errors import Refused
 from ..ir.emitter import Emitter
 from ..ir.function import INJECTIVE, OPAQUE
@@ -17,6 +18,7 @@ from ..ir.tags import Aten, tag_of
 from ..ir.values import Operand, Tensor, constant, is_symbolic, is_tensor, shape_of
 from .capture.program import Program, leaves, schema_arguments
 from .checks import Checks
+from .pairs import Pair
 
 
 def _tag(node: fx.Node) -> Aten:
@@ -43,6 +45,13 @@ class NodeEmitter(Emitter):
 
     def sizes(self, fake: torch.Tensor) -> list[Size]:
         return [self.symbols.value(size) for size in fake.shape]
+
+    def weight(self, tensor: torch.Tensor) -> Tensor:
+        if tensor.is_complex():
+            return Pair(self.weight(tensor.real), self.weight(tensor.imag))
+        return super().weight(
+            tensor.view(CARRIERS[tensor.dtype]) if tensor.dtype in CARRIERS else tensor
+        )
 
     def result_shape(self, position: int = 0) -> list[Size]:
         """The shape that torch recorded for a result of the current node."""

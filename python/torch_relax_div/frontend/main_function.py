@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,19 +11,23 @@ from torch import fx
 from torch.utils import _pytree as pytree
 from tvm import ir, relax, tirx
 
-from ..dtypes import SUPPORTED, tvm_name
+from ..dtypes import COMPLEX, FLOAT8, SUPPORTED, UNSIGNED, carrier, tvm_name
 from ..errors import Refusal, Unsupported, UnsupportedOperatorError
 from ..ir.scalar import Size, index, is_nan, kind, literal, negate
 from ..ir.symbolic import SYMBOLIC
 from ..ir.tags import WRITTEN
 from ..ir.values import constant, dtype_of, is_empty, is_symbolic, is_tensor, shape_of
 from ..primitives.marks import marked
+from ..runtime.with_torch import as_reals
 from . import ops  # noqa: F401  (registers the converters)
 from .base import BaseTranslator
+from .capture.probe import recorded
 from .capture.program import TRANSLATION_LOCK, Program, Weight, default_dtype
 from .capture.source import location
 from .capture.surprises import surprises, unconditional_nodes
 from .conformance import bind_symbol, require_supported
+from .pairs import is_complex, joined, split
+from .registry import has_stored_dtype
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,8 @@ class Convention:
 
 def declare(name: str, shape: Sequence[Size], dtype: torch.dtype) -> Any:
     """An unsupported dtype is refused elsewhere, with the operators that use it."""
-    name_of_dtype = tvm_name(dtype if dtype in SUPPORTED else torch.uint8)
+    shape, dtype = ([*shape, 2], dtype.to_real()) if dtype in COMPLEX else (shape, dtype)
+    name_of_dtype = tvm_name(dtype if dtype in (*SUPPORTED, *UNSIGNED) else torch.uint8)
     return relax.Var(name, relax.TensorType([index(size) for size in shape], name_of_dtype))
 
 
@@ -85,9 +91,30 @@ def _accept_inputs(t: BaseTranslator, declared: dict[fx.Node, Any]) -> dict[fx.N
 def _as_recorded(t: BaseTranslator, variable: Any, fake: Any) -> Any:
     if is_symbolic(variable):
         return variable
-    if is_empty(t.sizes(fake)):  # Some of TVM's kernels refuse the strides that torch gives these.
-        return t.empty(t.sizes(fake), dtype_of(variable))
-    return t.assume_shape(variable, t.sizes(fake))
+    shape = [*t.sizes(fake), *[2] * is_complex(fake)]
+    if is_empty(shape):  # Some of TVM's kernels refuse the strides that torch gives these.
+        return t.empty(shape, dtype_of(variable))
+    return t.assume_shape(variable, shape)
+
+
+def _reinterpreted(t: BaseTranslator, x: Any, dtype: torch.dtype, fake: torch.Tensor) -> Any:
+    if fake.dtype in FLOAT8:
+        raise Unsupported(
+            f"{fake.dtype} can be a weight or lie inside a program, and not cross its boundary"
+        )
+    if is_empty(shape_of(x)):
+        return t.empty(shape_of(x), dtype)
+    return t.pointwise("reinterpret", lambda v: tirx.reinterpret(tvm_name(dtype), v), x)
+
+
+def _entering(t: BaseTranslator, x: Any, fake: Any) -> Any:
+    if has_stored_dtype([fake]):
+        return _reinterpreted(t, x, carrier(fake.dtype), fake)
+    return split(t, x) if is_complex(fake) else x
+
+
+def _leaving(t: BaseTranslator, x: Any, fake: Any) -> Any:
+    return _reinterpreted(t, x, fake.dtype, fake) if has_stored_dtype([fake]) else joined(t, x)
 
 
 def _require_twins_equal(t: BaseTranslator, values: dict[fx.Node, Any]) -> None:
@@ -199,6 +226,7 @@ def build_module(
         try:
             values = {**_accept_inputs(t, declared), **state, **weights}
             _require_twins_equal(t, values)
+            values = {node: _entering(t, x, node.meta["val"]) for node, x in values.items()}
             t.params.update({weight.tensor: weights[weight.node] for _, weight in kept})
             for weight in program.weights:
                 if weight.node in refused:
@@ -210,6 +238,8 @@ def build_module(
             placeholders = program.graph_module.graph.find_nodes(op="placeholder")
             inputs = [values.get(node, node.meta.get("val")) for node in placeholders]
             outputs = t.walk(program.graph_module, inputs)
+            fakes = recorded(program.graph_module.graph.output_node().args[0])
+            outputs = list(map(partial(_leaving, t), outputs, fakes))
             if t.refusals:
                 raise UnsupportedOperatorError(t.refusals)
             _exclude_surprises(t)
@@ -239,7 +269,7 @@ def build_module(
         attrs[WRITTEN] = [positions[:count], positions[count:], []]
     if convention.keep_params_as_input:
         attrs["num_input"] = len(declared) + len(state)
-        attrs["params"] = [constant(weight.tensor).value for _, weight in kept]
+        attrs["params"] = [constant(as_reals(weight.tensor)).value for _, weight in kept]
     module = builder.finalize()
     module["main"] = _with_prologue(t, module["main"], attrs)
     passes = [

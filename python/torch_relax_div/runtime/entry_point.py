@@ -23,6 +23,7 @@ class EntryPoint:
     describe: Callable[[], Structure]
     state: Sequence[str]  # What is passed after the inputs.
     written: Sequence[str]  # The part of it that is written to.
+    complex: Sequence[int] = ()  # The results that the function gives as pairs of reals.
 
     @cached_property
     def _names(self) -> list[str]:
@@ -51,6 +52,8 @@ class EntryPoint:
                     for path, x in zip(self._names, inputs)
                 ]
                 raise ValueError(f"{error}; got {', '.join(shapes)}") from None
+            for position in self.complex:
+                results[position] = framework.as_complex(results[position])
             count = len(results) - len(self._written)
             pending = [
                 (position, value)

@@ -74,6 +74,7 @@ def _read_entry(fields: dict[str, Any]) -> EntryPoint:
         partial(copy.copy, outputs),
         fields["state"],
         fields["written"],
+        fields.get("complex", ()),
     )
 
 

@@ -7,7 +7,10 @@ import numpy as np
 from ..errors import failed_check
 from . import native
 from .build import Build
+from .seeds import draw_seed
 from .stored import Stored
+
+native.use_seeds(draw_seed)
 
 
 def _open_program(build: Build, kept: list[Any]) -> object:
@@ -49,14 +52,8 @@ class Library:
     def __call__(
         self, arguments: list[Any], function: str = "main", flag: Stored | None = None
     ) -> list[Any]:
-        framework = self.framework
-        framework.prepare_thread()
-        passed = [
-            framework.copied(x)
-            if isinstance(x, framework.Tensor) and not framework.is_passable(x)
-            else x
-            for x in arguments
-        ]
+        self.framework.prepare_thread()
+        passed = list(map(self._passable, arguments))
         try:
             if self._machine:
                 return self._machine(function, passed)
@@ -67,6 +64,12 @@ class Library:
         except RuntimeError as error:
             raise failed_check(error) or error from None
         return [self._tensor(passed, *x) if isinstance(x, tuple) else x for x in results]
+
+    def _passable(self, x: Any) -> Any:
+        framework = self.framework
+        if not isinstance(x, framework.Tensor):
+            return x
+        return framework.as_reals(x if framework.is_passable(x) else framework.copied(x))
 
     def _described(self, x: Any) -> Any:
         if not isinstance(x, self.framework.Tensor):

@@ -5,7 +5,7 @@
 
 #include "c/internal.h"
 
-static PyObject* block_type;
+static PyObject *block_type, *draw_seed;
 static trd_openmp openmp;
 
 /* The runtime's message starts with the name of an exception, which errors.py reads. */
@@ -262,6 +262,21 @@ static int check_signals(void) {
   return status;
 }
 
+static int seed_from_python(int64_t* seed) {
+  PyGILState_STATE lock = PyGILState_Ensure();
+  PyObject* drawn = PyObject_CallNoArgs(draw_seed);
+  if (drawn) *seed = PyLong_AsLongLong(drawn);
+  Py_XDECREF(drawn);
+  PyGILState_Release(lock);
+  return drawn ? 0 : -1;
+}
+
+static PyObject* use_seeds(PyObject* module, PyObject* function) {
+  draw_seed = Py_NewRef(function);
+  trd_draw_seed = seed_from_python;
+  Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
     {"open_program", open_program, METH_VARARGS},
     {"call", call, METH_VARARGS},
@@ -270,6 +285,7 @@ static PyMethodDef methods[] = {
     {"use_huge_pages", use_huge_pages, METH_VARARGS},
     {"features", features, METH_NOARGS},
     {"has_libc", has_libc, METH_O},
+    {"use_seeds", use_seeds, METH_O},
     {NULL},
 };
 

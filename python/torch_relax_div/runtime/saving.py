@@ -50,6 +50,7 @@ def _describe_entry(entry: EntryPoint) -> dict[str, Any]:
         "outputs": entry.describe(),
         "state": list(entry.state),
         "written": list(entry.written),
+        "complex": list(entry.complex),
     }
 
 

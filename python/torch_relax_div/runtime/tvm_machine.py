@@ -16,9 +16,13 @@ from tvm.runtime.vm import VirtualMachine
 
 from . import gpu, native, with_torch
 from .build import Build
+from .seeds import draw_seed
 
 SET_HOOKS = "torch_relax_div_set_hooks"
+SEED = "torch_relax_div.seed"  # Our own runtime has a function of this name too.
 _opened = itertools.count()
+
+tvm_ffi.register_global_func(SEED, lambda: tvm.runtime.ShapeTuple([draw_seed()]))
 
 
 def tvm_series() -> str:

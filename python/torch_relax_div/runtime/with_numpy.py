@@ -79,6 +79,14 @@ def is_passable(x: np.ndarray) -> bool:
     return x.flags.c_contiguous and address(x) % ALIGNMENT == 0
 
 
+def as_reals(x: np.ndarray) -> np.ndarray:
+    return x[..., None].view(x.real.dtype) if x.dtype.kind == "c" else x
+
+
+def as_complex(x: np.ndarray) -> np.ndarray:
+    return x.view(f"c{2 * x.itemsize}")[..., 0]
+
+
 def from_bytes(data: Any, dtype: str, shape: Sequence[int]) -> np.ndarray:
     if dtype == "bfloat16":
         import ml_dtypes  # noqa: F401  It gives NumPy that dtype.

@@ -78,7 +78,15 @@ def copied(x: torch.Tensor) -> torch.Tensor:
 
 
 def is_passable(x: torch.Tensor) -> bool:
-    return x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0 and not x.is_neg()
+    return x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0 and not (x.is_neg() or x.is_conj())
+
+
+def as_reals(x: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+def as_complex(x: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_complex(x.view(-1, 2)).view(x.shape[:-1])
 
 
 def from_bytes(data: Any, dtype: str, shape: Sequence[int]) -> torch.Tensor:
@@ -94,7 +102,15 @@ def from_stored(x: Stored, device: torch.device) -> torch.Tensor:
 
 def to_stored(x: torch.Tensor) -> Stored:
     """It may share the tensor's memory."""
-    flat = x.detach().cpu().resolve_neg().contiguous().view(-1).as_strided([x.numel()], [1])
+    flat = (
+        x.detach()
+        .cpu()
+        .resolve_conj()
+        .resolve_neg()
+        .contiguous()
+        .view(-1)
+        .as_strided([x.numel()], [1])
+    )
     return Stored(dtype_name(x), tuple(x.shape), flat.view(torch.uint8).numpy())
 
 

@@ -12,10 +12,7 @@ import torch_relax_div as trd
 from support.harness import assert_like_eager, assert_matches
 from support.marks import exhaustive
 from support.zoo import MODELS
-from support.zoo_support import register_grouped_mm
 from torch_relax_div.api import dynamo as backend
-
-register_grouped_mm()
 
 
 @pytest.fixture(autouse=True)

@@ -40,7 +40,7 @@ class Wrong(nn.Module):
 
 class Unsupported(nn.Module):
     def forward(self, x):
-        return nn.functional.mish(x) + torch.rand(2) * torch.rand(2)
+        return nn.functional.mish(x) + torch.poisson(x) * torch.poisson(x)
 
 
 X, DIVISOR = torch.tensor([1.0, -7.0]), torch.tensor(0.1)
@@ -53,7 +53,7 @@ def test_analyze():
     )
     assert not analysis
     assert [(use.operator, use.status, use.count) for use in analysis.operators] == [
-        ("aten.rand.default", "unsupported", 2),
+        ("aten.poisson.default", "unsupported", 2),
         ("aten.mish.default", "decomposed", 1),
         ("aten.add.Tensor", "converted", 1),
         ("aten.mul.Tensor", "converted", 1),
@@ -102,7 +102,7 @@ def files(tmp_path_factory):
     ("command", "name", "code", "text", "key"),
     [
         ("check", "Good", 0, "0 unsupported", "operators"),
-        ("check", "Unsupported", 1, "random sampling", "supported"),
+        ("check", "Unsupported", 1, "Poisson", "supported"),
         ("show", "Good", 0, "@R.function", "ir"),
         ("show", "Unsupported", 1, "cannot be translated", "error"),
         ("verify", "Good", 0, "Matches eager", "largest_error"),

@@ -7,10 +7,7 @@ from support.harness import build, export
 from support.marks import exhaustive
 from support.more_models import MORE_MODELS
 from support.zoo import MODELS
-from support.zoo_support import register_grouped_mm
 from torch_relax_div.comparison import Reference
-
-register_grouped_mm()
 
 
 @pytest.mark.parametrize("name", [*MODELS, *exhaustive(MORE_MODELS)])

@@ -7,7 +7,7 @@ from torch.export import Dim
 
 import torch_relax_div.frontend.ops  # noqa: F401
 from support.harness import check
-from torch_relax_div.frontend.registry import CONVERTERS, REFUSALS
+from torch_relax_div.frontend.registry import CONVERTERS
 
 aten = torch.ops.aten
 IMAGE, PLANE, THREE = (2, 4, 5, 6), (2, 3, 6), (1, 2, 4, 5, 6)
@@ -119,9 +119,9 @@ METADATA = {
 def test_every_overload_is_accounted_for():
     core = set(core_overloads())
     assert len(core) >= 193
-    assert core - CONVERTERS.keys() - REFUSALS.keys() == CALLS.keys() | METADATA
-    for operator in core & REFUSALS.keys():
-        assert REFUSALS[operator].startswith(("random sampling", "complex numbers"))
+    sampled = {x for x in core if torch.Tag.nondeterministic_seeded in x.tags}
+    transforms = {x for x in core if "fft" in x.name()}  # Both have tests of their own.
+    assert core - CONVERTERS.keys() - sampled - transforms == CALLS.keys() | METADATA
 
 
 @pytest.mark.parametrize("operator", CALLS, ids=str)

@@ -10,15 +10,9 @@ from support.op_samples import OPERATORS, score
 
 # Chosen by name, so that a new operator in torch does not change the rest of the slice.
 SLICE = [name for name in OPERATORS if zlib.crc32(name.encode()) % 16 == 0]
-REFUSED = {
-    "linalg.norm.subgradients_at_zero",
-    "linalg.tensorinv",
-    "nn.functional.linear_cross_entropy.chunked_none",
-    "polygamma.polygamma_n_1",
-    "special.chebyshev_polynomial_v",
-}
-# Their samples are random, complex, or have no tensor input, or they do not run on a CPU.
-LEFT_OUT = {"geometric", "full", "jiterator_binary", "linalg.eig"}
+REFUSED = {"linalg.eig", "nn.functional.linear_cross_entropy.chunked_none"}
+# Their samples are random or have no tensor input, or they do not run on a CPU.
+LEFT_OUT = {"geometric", "full", "jiterator_binary"}
 
 
 @pytest.mark.parametrize("name", sorted(set(SLICE) - LEFT_OUT))

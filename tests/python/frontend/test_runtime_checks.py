@@ -195,8 +195,8 @@ mystery.register_fake(torch.empty_like)
 
 class Unsupported(torch.nn.Module):
     def forward(self, x):
-        y = mystery(x) + torch.rand_like(x)
-        return mystery(y), torch.fft.fft(y).real, torch.linalg.cholesky(x)
+        y = mystery(x) + torch.poisson(x)
+        return mystery(y), x.to_sparse(), torch.linalg.eigvals(x)
 
 
 def test_one_error_lists_every_unsupported_operator():
@@ -205,8 +205,8 @@ def test_one_error_lists_every_unsupported_operator():
     text, line = str(raised.value), Unsupported.forward.__code__.co_firstlineno
     assert "trd_tests.mystery.default (2 uses)" in text
     assert "@torch_relax_div.decomposition(torch.ops.trd_tests.mystery.default)" in text
-    assert "aten.rand_like.default (1 use): random sampling" in text
-    assert "aten.fft_fft.default (1 use): complex numbers" in text
-    assert "aten.linalg_cholesky.default (1 use): matrix factorisations" in text
+    assert "aten.poisson.default (1 use): Poisson" in text
+    assert "(1 use): sparse and nested tensors" in text
+    assert "aten.linalg_eigvals.default (1 use): general eigenvalues" in text
     assert f"test_runtime_checks.py:{line + 1}: y = mystery(x)" in text
     assert f"test_runtime_checks.py:{line + 2}: return mystery(y)" in text

@@ -87,11 +87,11 @@ def test_the_branches_share_their_weights_and_state(cases):
 
 def test_a_branch_that_cannot_be_followed_raises_only_there():
     def program(x):
-        return torch.rand_like(x) if x.shape[0] == 1 else (x, x) if x.shape[0] == 0 else x * 2
+        return torch.poisson(x) if x.shape[0] == 1 else (x, x) if x.shape[0] == 0 else x * 2
 
     run = trd.compile(program, (torch.ones(4),), dynamic_shapes=ROWS)
     assert_like_eager(run, program, [torch.ones(2)])
-    for rows, cause in ((1, "random sampling"), (0, "returns or writes other things")):
+    for rows, cause in ((1, "Poisson"), (0, "returns or writes other things")):
         with pytest.raises(ValueError, match=f"when dimension 0 of x is {rows}.*{cause}"):
             run(torch.ones(rows))
 

@@ -26,11 +26,11 @@ _folder = cache(tempfile.TemporaryDirectory)
 
 
 def _code(dtype):
-    special = {torch.uint8: 1, torch.bfloat16: 4, torch.bool: 6}
+    special = {torch.uint8: 1, torch.bfloat16: 4, torch.complex64: 5, torch.bool: 6}
     return special.get(dtype, 2 * dtype.is_floating_point), 8 * dtype.itemsize
 
 
-_DTYPES = {_code(dtype): dtype for dtype in SUPPORTED}
+_DTYPES = {_code(dtype): dtype for dtype in (*SUPPORTED, torch.complex64)}
 
 
 @cache

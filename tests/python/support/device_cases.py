@@ -13,10 +13,7 @@ from support.edge_values import all_pairs, edges, family, survivable
 from support.function_module import Function
 from support.harness import strided
 from support.outcomes import expectation
-from support.zoo_support import register_grouped_mm
 from torch_relax_div.dtypes import FLOATS, INTEGERS, tvm_name
-
-register_grouped_mm()
 
 
 @dataclass(frozen=True)

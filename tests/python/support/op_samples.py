@@ -3,6 +3,7 @@
 import random
 import re
 import warnings
+from functools import partial
 
 import torch
 import tvm
@@ -14,9 +15,14 @@ from tvm.relax.frontend import torch as tvm_importer
 import torch_relax_div as trd
 from support.cuda_emulator import emulate
 from torch_relax_div.comparison import Reference, differences
+from torch_relax_div.frontend.pairs import is_complex
+from torch_relax_div.runtime.with_torch import as_complex, as_reals
 
 OPERATORS = {op.full_name: op for op in op_db}
 UNINITIALISED = re.compile(r"(new_)?empty.*")
+RANDOM = re.compile(
+    r"rand.*|normal.*|bernoulli|multinomial|uniform|cauchy|exponential|geometric|log_normal|.*_lowrank"
+)
 BIT_EXACT = re.compile(r"div\..*|true_divide|floor_divide|remainder|fmod|reciprocal|__r(div|mod)__")
 # Torch leaves the order of equal elements open in these, and it differs between processors.
 UNORDERED_TIES = {"sort", "argsort", "topk", "kthvalue", "mode"}
@@ -46,9 +52,15 @@ class Call(torch.nn.Module):
 
 
 def _is_ordinary(value):
-    if isinstance(value, torch.Tensor):
-        return value.layout == torch.strided and not value.is_complex()
-    return not isinstance(value, complex)
+    return not isinstance(value, torch.Tensor) or value.layout == torch.strided
+
+
+def _with_pairs(run, exported, inputs):
+    """A plain build takes and gives a complex tensor as a real one with a last axis of 2."""
+    results = run(*map(as_reals, inputs))
+    outputs = exported.graph.output_node().args[0]
+    fakes = [getattr(x, "meta", {}).get("val") for x in outputs]
+    return [as_complex(x) if is_complex(fake) else x for x, fake in zip(results, fakes)]
 
 
 def _run_executable(executable, inputs):
@@ -79,16 +91,26 @@ def _values_at(positions, sample, name):
     return x.gather(dim, positions)
 
 
+def _invariants(name, *factors):
+    """Vectors are open up to their signs. What they rebuild is not, and they are orthonormal."""
+    left, values, right = (factors[1], factors[0], factors[1].mH) if "eigh" in name else factors
+    right, count = right.mH if name == "svd" else right, values.shape[-1]
+    whole = left[..., :count] * values[..., None, :] @ right[..., :count, :]
+    return [values, whole, left.mH @ left + 1, right @ right.mH + 1]
+
+
 def _differences(name, sample, call, actual):
     def comparable(results):
         results = pytree.tree_leaves(results)[:count]
         if name in UNORDERED_TIES and results[-1].numel() and not sample.kwargs.get("stable"):
             results[-1] = _values_at(results[-1], sample, name)
+        if name in ("svd", "linalg.svd", "linalg.eigh") and results[0].numel():
+            return _invariants(name, *results)
         return results
 
     count = len(pytree.tree_leaves(call(*call.inputs())))  # A plain build also returns its writes.
     reference = Reference(lambda: comparable(call(*call.inputs())))
-    if BIT_EXACT.fullmatch(name):
+    if BIT_EXACT.fullmatch(name) and not any(map(is_complex, reference.expected)):
         return differences(comparable(actual), reference.expected)
     return reference.differences(comparable(actual))
 
@@ -105,7 +127,10 @@ def _runs_in_torch(exported, inputs):
 def _score_sample(name, sample, builds, beside_tvm=False):
     try:
         call = Call(OPERATORS[name], sample)
+        generator = torch.get_rng_state()
         expected = pytree.tree_leaves(call(*call.inputs()))
+        if not torch.equal(generator, torch.get_rng_state()) or RANDOM.fullmatch(name):
+            return "left out", ""
         if not call.inputs() or not all(map(_is_ordinary, [*call.leaves, *expected])):
             return "left out", ""
         exported = torch.export.export(call, call.inputs())
@@ -113,11 +138,13 @@ def _score_sample(name, sample, builds, beside_tvm=False):
         return "left out", ""
     for build in builds:
         try:
-            actual = BUILDS[build](exported, call.inputs())
+            run = partial(BUILDS[build], exported)
+            if build == "compile":
+                actual = run(call.inputs())
+            else:
+                actual = _with_pairs(lambda *reals: run(reals), exported, call.inputs())
         except trd.UnsupportedOperatorError as error:
             reason = error.refusals[0].reason
-            if "random" in reason:
-                return "left out", ""
             if beside_tvm and _score_sample(name, sample, ["tvm"])[0] == "passed":
                 return "error", f"TVM's importer gets right what we refuse: {reason}"
             return "refused", reason

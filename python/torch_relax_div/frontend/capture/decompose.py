@@ -32,6 +32,13 @@ def without_mkldnn() -> AbstractContextManager[None]:
     return torch.backends.mkldnn.flags(False, None, None, None)
 
 
+def _has_effect(node: fx.Node) -> bool:
+    """A draw that nothing reads has none, since our stream is not eager's anyway."""
+    return node.target is torch.ops.aten._linalg_check_errors.default or node.is_impure(
+        impure_random=False
+    )
+
+
 def trace(node: fx.Node, decomposition: Callable[..., Any], mode: FakeTensorMode) -> fx.GraphModule:
     """A functional graph that computes `node` from `node.all_input_nodes`."""
     inputs, owner = node.all_input_nodes, node.graph.owning_module
@@ -60,5 +67,5 @@ def trace(node: fx.Node, decomposition: Callable[..., Any], mode: FakeTensorMode
         graph = make_fx(call)(*values)
         if any(map(mutates, graph.graph.nodes)):
             graph = make_fx(dispatch_functionalize(call, FunctionalTensorMode()))(*values)
-    graph.graph.eliminate_dead_code()
+    graph.graph.eliminate_dead_code(_has_effect)
     return graph

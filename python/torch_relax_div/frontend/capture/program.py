@@ -66,6 +66,12 @@ class Program:
     original: fx.GraphModule | None = None  # As exported, with the operators that eager calls.
     admits_small_sizes: bool = False  # Whether a lower bound of 2 lets 0 and 1 pass.
 
+    @property
+    def results(self) -> list[Any]:
+        """As torch recorded them: the outputs, and then the values that are written."""
+        outputs = recorded(self.graph_module.graph.output_node().args[0])
+        return [outputs[n] for n in (*self.user_outputs, *self.mutations.values())]
+
     def with_state(self, names: Set[str]) -> "Program":
         """These weights are state too, as another entry point writes to them."""
         state = [*self.state, *(x for x in self.weights if x.name in names)]

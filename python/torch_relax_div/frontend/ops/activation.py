@@ -51,7 +51,7 @@ def softplus(t: Translator, x: Tensor, beta: float, threshold: float) -> Tensor:
 @converter(aten.alpha_dropout.default, aten.feature_alpha_dropout.default)
 def dropout(t: Translator, x: Tensor, probability: float, train: bool) -> Tensor:
     if train and probability != 0:
-        raise Unsupported("dropout in training mode is random; call .eval() on the model first")
+        raise Unsupported("dropout in training mode cannot be decomposed")
     return x
 
 
@@ -71,5 +71,5 @@ def rrelu(
     generator: None = None,
 ) -> torch.Tensor:
     if training:
-        raise NotImplementedError("rrelu in training mode is random")
+        return torch.where(x <= 0, x * torch.empty_like(x).uniform_(lower, upper), x)
     return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)

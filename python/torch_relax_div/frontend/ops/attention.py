@@ -15,7 +15,6 @@ from ...primitives.attention import HEADS_AND_TOKENS, written_out
 from ._prelude import (
     Operand,
     R,
-    Refused,
     Size,
     Tensor,
     Translator,
@@ -57,7 +56,7 @@ def attention(
     _grouped: bool,
 ) -> Tensor:
     if dropout != 0:
-        raise Refused("attention with dropout is random; call .eval() on the model first")
+        raise Unsupported("attention with dropout cannot be decomposed")
     require_one_dtype(query, key, value)
     if is_empty(shape_of(value)):
         return t.full(t.result_shape(), 0, dtype_of(query))

@@ -152,7 +152,7 @@ def _next_after(x: Scalar, y: Scalar) -> Scalar:
 def nextafter(t: Translator, a: Tensor, b: Tensor) -> Tensor:
     a, b = t._promote_binary_operands(a, b)
     if dtype_of(a).itemsize < 4:
-        raise Unsupported("nextafter is not translated for 16-bit floats")
+        raise Unsupported("16-bit floats cannot be stepped")
     return t.pointwise("nextafter", _next_after, a, b)
 
 

@@ -16,6 +16,7 @@ from ...ir.values import is_symbolic
 from ...primitives.checks import branch
 from ..capture.program import leaves
 from ..conformance import conform
+from ..registry import complex_converter
 from ._prelude import Operand, R, Tensor, Translator, aten, converter, is_tensor, rank_of
 from .data_dependent import item
 
@@ -24,6 +25,7 @@ higher_order = torch.ops.higher_order
 _DEPTH_OF_SIGNAL_CHECK = 5  # Every 32 steps, since it has to wait for Python's global lock.
 
 
+@complex_converter(higher_order.wrap_with_set_grad_enabled)
 @converter(higher_order.wrap_with_set_grad_enabled)
 def grad_mode_region(t: Translator, _enabled: bool, region: fx.GraphModule, *operands: Any) -> Any:
     return t.walk(region, operands)
@@ -31,6 +33,7 @@ def grad_mode_region(t: Translator, _enabled: bool, region: fx.GraphModule, *ope
 
 @converter(aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
 @converter(aten.sym_constrain_range.default)
+@complex_converter(aten._assert_tensor_metadata.default)
 def already_enforced(t: Translator, *_arguments: Any) -> None:
     """Dtypes are checked at translation, and ranges where a symbol gets its value."""
 

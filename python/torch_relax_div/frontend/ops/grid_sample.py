@@ -23,25 +23,21 @@ def _source_position(
     return position if padding == _ZEROS else position.clamp(0, size - 1)
 
 
-def _require_wide(x: torch.Tensor) -> None:
-    if x.itemsize < 4:
-        raise NotImplementedError(
-            "eager rounds 16-bit coordinates at every step; sample in float32"
-        )
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 @decomposition(aten.grid_sampler_2d.default)
-def grid_sampler_2d(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    _require_wide(x)
+def grid_sampler_2d(x: torch.Tensor, grid: torch.Tensor, *options: Any) -> torch.Tensor:
     in_torch: Any = torch_decomposition(aten.grid_sampler_2d.default)
-    return in_torch(x, *arguments)
+    return in_torch(*map(_widened, (x, grid)), *options).to(x.dtype)
 
 
 @decomposition(aten.grid_sampler_3d.default)
 def grid_sampler_3d(
     x: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, align_corners: bool
 ) -> torch.Tensor:
-    _require_wide(x)
+    dtype, x, grid = x.dtype, _widened(x), _widened(grid)
     choices = []  # For each axis, the neighbours and their weights.
     for size, coordinates in zip(x.shape[2:], reversed(grid.unbind(-1))):
         position = _source_position(coordinates, size, padding, align_corners)
@@ -60,4 +56,4 @@ def grid_sampler_3d(
         values = aten._unsafe_index(x, [batch, None, *positions])
         weight: Any = math.prod(weight for _, weight in corner)
         result = result + torch.where(inside[..., None], values * weight[..., None], 0)
-    return result.movedim(-1, 1)
+    return result.movedim(-1, 1).to(dtype)

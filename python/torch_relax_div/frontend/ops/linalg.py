@@ -3,15 +3,18 @@
 from typing import Any
 
 import torch
+from tvm import te, tirx
 
 from ...dtypes import computation_dtype, tvm_name
-from ...ir.scalar import replaced
+from ...ir.emitter import compute
+from ...ir.scalar import index, replaced, select
 from ._prelude import (
     Operand,
     R,
     Refused,
     Tensor,
     Translator,
+    Unsupported,
     aten,
     converter,
     decomposition,
@@ -114,3 +117,26 @@ def cdist(a: torch.Tensor, b: torch.Tensor, p: float, _compute_mode: int | None)
 def pdist(x: torch.Tensor, p: float = 2) -> torch.Tensor:
     first, second = torch.triu_indices(x.shape[0], x.shape[0], 1, device=x.device)
     return _distance(x[first] - x[second], p)
+
+
+@converter(aten._grouped_mm.default, "transformers.grouped_mm_fallback.default")
+def grouped_product(t: Translator, x: Tensor, weights: Tensor, ends: Any, *options: Any) -> Tensor:
+    """Each row times the matrix of its group. Rows after the last group give zeros."""
+    if (rank_of(x), rank_of(weights)) != (2, 3) or ends is None or any(options):
+        raise Unsupported("only rows in groups, with a matrix for each group, are multiplied")
+    (rows, depth), (count, _, columns) = shape_of(x), shape_of(weights)
+    is_past = t.generate(
+        "past", [rows, count], lambda at, v: (v(at[1]) <= at[0]).astype("int64"), ends
+    )
+
+    def describe(left: Any, right: Any, groups: Any) -> Any:
+        k = te.reduce_axis((index(0), index(depth)), "k")
+
+        def element(at: list[Any]) -> Any:
+            weight = right(tirx.min(groups(at[0]), count - 1), k.var, at[1])
+            return te.sum(select(groups(at[0]) < count, left(at[0], k.var) * weight, 0), axis=k)
+
+        return compute([rows, columns], element, "grouped_product")
+
+    operands = t.widen(x), t.widen(weights), t.emit(R.sum(is_past, 1))
+    return t.cast(t.kernel("grouped_product", describe, *operands), dtype_of(x))

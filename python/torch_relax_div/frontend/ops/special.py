@@ -1,4 +1,4 @@
-"""Special functions that C's math library lacks. They are computed in float64."""
+"""Special functions with no loop. They are computed in float64."""
 
 import math
 from collections.abc import Callable
@@ -10,11 +10,11 @@ import torch
 from tvm import tirx
 
 from ...ir.scalar import copy_sign, kind, libm, like, polynomial, select, share
-from ._prelude import Scalar, Tensor, Translator, Unsupported, aten, converter, decomposition, prims
+from ._prelude import Scalar, aten, decomposition, prims
 from .unary import float_function
 
 # B2, B4, ...: the Bernoulli numbers of the asymptotic series of digamma.
-_BERNOULLI = [
+BERNOULLI = [
     Fraction(*pair) for pair in ((1, 6), (-1, 30), (1, 42), (-1, 30), (5, 66), (-691, 2730), (7, 6))
 ]
 _SHIFT = 12  # The series reaches float64's precision for arguments above this.
@@ -43,7 +43,7 @@ def digamma(x: Scalar) -> Scalar:
     steps = reduce(lambda total, k: total + 1 / (z + k), range(1, _SHIFT), 1 / z)
     far = share(z + _SHIFT)
     small = share(1 / (far * far))
-    series = [float(b / (2 * k)) for k, b in enumerate(_BERNOULLI, 1)]
+    series = [float(b / (2 * k)) for k, b in enumerate(BERNOULLI, 1)]
     value = share(tirx.log(far) - 0.5 / far - small * polynomial(small, series[::-1]) - steps)
     reflected = select(_is_pole(x), math.nan, value - like(x, math.pi) / _tan_pi(x))
     return select(x < 0, reflected, value)
@@ -126,9 +126,14 @@ def spherical_bessel_j0(x: torch.Tensor) -> torch.Tensor:
     return torch.where(x == 0, 1.0, torch.where(x.isinf(), 0.0, x.sin() / x))
 
 
-@converter(aten.polygamma.default)
-def polygamma(t: Translator, order: int, x: Tensor) -> Tensor:
-    if order != 0:
-        raise Unsupported("polygamma is translated for order 0 only")
-    dtype = t.result_dtype()
-    return t.cast(t.pointwise("digamma", digamma, t.widen(t.cast(x, dtype))), dtype)
+def _register_bessel(name: str) -> None:
+    def bessel(x: Scalar) -> Scalar:
+        return select(tirx.abs(x) < math.inf, libm(name, x), math.nan)
+
+    spaces = (aten, f"special_bessel_{name}"), (prims, f"bessel_{name}")
+    operators = (getattr(*pair).default for pair in spaces if hasattr(*pair))
+    float_function(*operators)(_in_float64(bessel))
+
+
+for _name in ("j0", "j1", "y0", "y1"):
+    _register_bessel(_name)

@@ -4,9 +4,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from tvm import tirx
 
-from ...dtypes import tvm_name
 from ...ir.scalar import maximum, product
 from ._prelude import (
     Size,
@@ -114,15 +112,3 @@ def resize(t: Translator, x: Tensor, shape: list[Size]) -> Tensor:
     ]
     present = [piece for piece in pieces if not is_empty(shape_of(piece))]
     return t.reshape(narrow(t, concatenate(t, present, 0), 0, 0, product(shape)), shape)
-
-
-@converter(aten.view.dtype, prims.view_of_dtype.default)
-def view_as_dtype(t: Translator, x: Tensor, dtype: torch.dtype) -> Tensor:
-    if dtype is dtype_of(x):
-        return x
-    if dtype.itemsize != dtype_of(x).itemsize or {torch.bool, torch.bfloat16} & {
-        dtype,
-        dtype_of(x),
-    }:
-        raise Unsupported(f"viewing {dtype_of(x)} as {dtype} is not translated")
-    return t.pointwise("reinterpret", lambda v: tirx.reinterpret(tvm_name(dtype), v), x)

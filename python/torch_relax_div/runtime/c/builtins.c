@@ -5,6 +5,9 @@
  */
 #include "internal.h"
 
+#include <stdatomic.h>
+#include <unistd.h>
+
 #define BUILTIN(name) \
   static int name(void* unused, const trd_value* args, int32_t count, trd_value* result)
 #define TENSOR(n) (&args[n].object->tensor)
@@ -139,6 +142,28 @@ BUILTIN(make_tuple) {
   return 0;
 }
 
+static atomic_bool is_seeded;
+static _Atomic uint64_t last_seed;
+
+void trd_set_seed(uint64_t seed) {
+  last_seed = seed;
+  is_seeded = true;
+}
+
+static int next_seed(int64_t* seed) {
+  if (!is_seeded)
+    return getentropy(seed, sizeof *seed) ? trd_fail_with_errno("cannot draw a seed") : 0;
+  uint64_t x = (last_seed += UINT64_C(0xD1342543DE82EF95));
+  *seed = (x ^ x >> 32) * UINT64_C(0xDABA0B6EB09322E3);
+  return 0;
+}
+int (*trd_draw_seed)(int64_t*) = next_seed;
+
+BUILTIN(seed) {
+  int64_t drawn;
+  return trd_draw_seed(&drawn) ? -1 : trd_new_shape(result, 1, &drawn);
+}
+
 #define ROW(name) {"vm.builtin." #name, name}
 static const struct {
   const char* name;
@@ -163,6 +188,7 @@ static const struct {
     ROW(copy),
     ROW(tuple_getitem),
     ROW(make_tuple),
+    {"torch_relax_div.seed", seed},
 };
 
 trd_kernel trd_builtin(const char* name) {

@@ -145,6 +145,25 @@ static int pass(const trd_input* input, const trd_tensor* x, trd_value* value) {
   return 0;
 }
 
+/* The program takes a complex tensor as a real one with a last axis of 2. */
+static int as_pairs(trd_value* value) {
+  const trd_tensor* x = value->kind == TRD_TENSOR ? &value->object->tensor : NULL;
+  if (!x || x->dtype.code != TRD_COMPLEX) return 0;
+  int64_t shape[x->ndim + 1];
+  for (int axis = 0; axis <= x->ndim; axis++) shape[axis] = axis < x->ndim ? x->shape[axis] : 2;
+  trd_value whole = *value;
+  trd_dtype dtype = {TRD_FLOAT, x->dtype.bits / 2, 1};
+  if (trd_new_view(value, x->data, dtype, x->ndim + 1, shape, whole.object->storage)) return -1;
+  trd_drop(whole);
+  return 0;
+}
+
+static void as_complex(trd_tensor* x) {
+  x->ndim--;
+  x->dtype = (trd_dtype){TRD_COMPLEX, 2 * x->dtype.bits, 1};
+  for (int axis = 0; axis < x->ndim; axis++) x->strides[axis] /= 2;
+}
+
 static void delete_result(trd_result* result) {
   trd_release_result(result->dl_tensor.data);
   free(result);
@@ -194,6 +213,7 @@ static int finish(trd_model* model, const trd_function* f, const trd_tensor* inp
                        results->items[n].object->tensor.data == start_of(targets[n]) &&
                        is_dense(targets[n], NULL);
     if (!status && !is_in_place) status = hand_out(results->items[n], made + n);
+    if (made[n] && n < count && f->is_complex[n]) as_complex(&made[n]->dl_tensor);
     if (made[n] && targets[n] && held >= 0 && targets[n]->dtype.code != TRD_INT)
       model->is_wild = true;
   }
@@ -233,7 +253,8 @@ int trd_call(trd_model* model, const trd_entry* entry, const trd_tensor* inputs,
     for (int n = 0; n < f->state_count; n++) args[count++] = f->state[n]->value;
     args[count++] = model->weights;
     if (f->state_count) pthread_mutex_lock(&model->lock);
-    status = trd_run(model->library.program, f->function, args, count, &results);
+    for (int n = 0; n < count && !status; n++) status = as_pairs(args + n);
+    if (!status) status = trd_run(model->library.program, f->function, args, count, &results);
     if (!status) status = finish(model, f, inputs, results.object, outputs);
     if (f->state_count) pthread_mutex_unlock(&model->lock);
   }

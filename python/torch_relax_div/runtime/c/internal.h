@@ -92,6 +92,7 @@ const char* trd_dtype_name(trd_dtype dtype);
 
 /* builtins.c */
 typedef int (*trd_kernel)(void* handle, const trd_value* args, int32_t count, trd_value* result);
+extern int (*trd_draw_seed)(int64_t* seed);
 trd_kernel trd_builtin(const char* name);
 
 /* program.c */

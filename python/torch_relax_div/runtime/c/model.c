@@ -224,6 +224,11 @@ static int read_entry(trd_model* model, const char* fields, bool is_format_1, tr
   f->public.inputs = inputs;
   f->public.input_count = count;
   f->public.output_count = count_leaves(FIELD(fields, "outputs"));
+  if (!(f->is_complex = keep(model, f->public.output_count, sizeof(bool)))) return -1;
+  TRD_EACH (listed, FIELD(fields, "complex")) {
+    uint64_t number = trd_json_integer(listed, 0);
+    if (number < (uint64_t)f->public.output_count) f->is_complex[number] = true;
+  }
   TRD_EACH (listed, FIELD(fields, "state")) {
     const char* name = text(model, is_format_1 ? FIELD(listed, "name") : listed);
     trd_state *state = model->state, *end = state + model->state_count;

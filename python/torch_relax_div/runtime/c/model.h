@@ -15,7 +15,8 @@ typedef struct {
   int** orders; /* For each input, the order in memory that its axes must have, or NULL. */
   int state_count, written_count; /* The latter counts inputs too. */
   trd_state** state;
-  bool* writes; /* For each of the inputs and the state. */
+  bool* is_complex; /* For each output. */
+  bool* writes;     /* For each of the inputs and the state. */
 } trd_function;
 
 struct trd_model {

@@ -43,8 +43,15 @@ typedef struct trd_result {
 } trd_result;
 #endif
 
-enum { TRD_CPU = 1 };                                                            /* Devices. */
-enum { TRD_INT = 0, TRD_UINT = 1, TRD_FLOAT = 2, TRD_BFLOAT = 4, TRD_BOOL = 6 }; /* Codes. */
+enum { TRD_CPU = 1 }; /* Devices. */
+enum {
+  TRD_INT = 0,
+  TRD_UINT = 1,
+  TRD_FLOAT = 2,
+  TRD_BFLOAT = 4,
+  TRD_COMPLEX = 5,
+  TRD_BOOL = 6
+}; /* Codes. */
 
 typedef struct {
   const char* name; /* NULL if the size is fixed. Equal names stand for equal sizes. */
@@ -92,6 +99,9 @@ void trd_reset_state(trd_model* model);
 
 /* For all models. The default is OMP_NUM_THREADS, or else the cores that the process may use. */
 void trd_set_threads(int count);
+
+/* Makes the random numbers of all models repeatable. By default they are seeded by the system. */
+void trd_set_seed(uint64_t seed);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -5,11 +5,11 @@ static const struct {
   const char* name;
   uint8_t code, bits;
 } dtypes[] = {
-    {"float32", TRD_FLOAT, 32},   {"float64", TRD_FLOAT, 64}, {"float16", TRD_FLOAT, 16},
-    {"bfloat16", TRD_BFLOAT, 16}, {"bool", TRD_BOOL, 8},      {"int64", TRD_INT, 64},
-    {"int32", TRD_INT, 32},       {"int16", TRD_INT, 16},     {"int8", TRD_INT, 8},
-    {"uint64", TRD_UINT, 64},     {"uint32", TRD_UINT, 32},   {"uint16", TRD_UINT, 16},
-    {"uint8", TRD_UINT, 8},
+    {"float32", TRD_FLOAT, 32},   {"float64", TRD_FLOAT, 64},     {"float16", TRD_FLOAT, 16},
+    {"bfloat16", TRD_BFLOAT, 16}, {"bool", TRD_BOOL, 8},          {"int64", TRD_INT, 64},
+    {"int32", TRD_INT, 32},       {"int16", TRD_INT, 16},         {"int8", TRD_INT, 8},
+    {"uint64", TRD_UINT, 64},     {"uint32", TRD_UINT, 32},       {"uint16", TRD_UINT, 16},
+    {"uint8", TRD_UINT, 8},       {"complex64", TRD_COMPLEX, 64}, {"complex128", TRD_COMPLEX, 128},
 };
 
 int trd_dtype_named(const char* name, trd_dtype* dtype) {

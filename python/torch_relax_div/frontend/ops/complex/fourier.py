@@ -1,0 +1,187 @@
+"""Discrete Fourier transforms.
+
+A fixed length with small factors is a few matrix products. Any other takes Bluestein's chirp.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tvm import tirx
+
+from ....ir.function import LaneCode
+from ....ir.scalar import index, literal, product, select
+from ...pairs import Pair, parts_of
+from ...registry import complex_converter, complex_decomposition
+from .._prelude import Scalar, Size, Translator, Unsupported, aten, dtype_of, shape_of
+from ..matrices.numbers import Array, Number
+from .structure import parts
+
+_LARGEST_RADIX = 64
+_USUAL_RADIX = 32
+
+
+def _is_smooth(length: Any) -> bool:
+    if not isinstance(length, int):
+        return False
+    for factor in range(2, _LARGEST_RADIX + 1):
+        while length % factor == 0:
+            length //= factor
+    return length == 1
+
+
+def _radix(length: int) -> int:
+    """Equal stages take the least work."""
+    stages = math.ceil(math.log(length, _USUAL_RADIX) - 1e-9)
+    factors = [n for n in range(2, _LARGEST_RADIX + 1) if length % n == 0]
+    return min(factors, key=lambda n: abs(math.log(n) - math.log(length) / stages))
+
+
+def _roots(rows: int, columns: int, length: int, sign: int, like: torch.Tensor) -> list[Any]:
+    steps = (torch.arange(n, device=like.device) for n in (rows, columns))
+    turns = (torch.outer(*steps) % length).double() * (sign * 2 * math.pi / length)
+    return [x.to(like.dtype) for x in (turns.cos(), turns.sin())]
+
+
+def _times(multiply: Any, a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
+    if b is None:
+        return multiply(a, c), multiply(a, d)
+    return multiply(a, c) - multiply(b, d), multiply(a, d) + multiply(b, c)
+
+
+def _transform(real: Any, imag: Any, sign: int, kept: Any) -> tuple[Any, Any]:
+    """The first `kept` frequencies along the last axis. `imag` is None for a real signal."""
+    length = real.shape[-1]
+    if not _is_smooth(length):
+        z = torch.complex(real, torch.zeros_like(real) if imag is None else imag)
+        return parts(aten._fft_c2c(z, [z.ndim - 1], 0, sign < 0).narrow(-1, 0, kept))
+    if length <= _USUAL_RADIX or (radix := _radix(length)) == length:
+        return _times(torch.matmul, real, imag, *_roots(length, kept, length, sign, real))
+    rest = length // radix
+    real, imag = (x if x is None else x.unflatten(-1, (radix, rest)).mT for x in (real, imag))
+    real, imag = _transform(real, imag, sign, radix)
+    real, imag = _times(torch.mul, real, imag, *_roots(rest, radix, length, sign, real))
+    results = _transform(real.mT, imag.mT, sign, -(-kept // radix))
+    real, imag = (x.mT.flatten(-2)[..., :kept] for x in results)
+    return real, imag
+
+
+def _along(dim: int, real: Any, imag: Any, sign: int, kept: Any = None) -> tuple[Any, Any]:
+    kept = real.shape[dim] if kept is None else kept
+    turned = (x if x is None else x.movedim(dim, -1) for x in (real, imag))
+    real, imag = (x.movedim(-1, dim) for x in _transform(next(turned), next(turned), sign, kept))
+    return real, imag
+
+
+def _normalised(x: torch.Tensor, lengths: Sequence[Any], normalization: int) -> torch.Tensor:
+    count = torch.scalar_tensor(math.prod(lengths), dtype=torch.float64, device=x.device)
+    return (
+        x * (count.rsqrt() if normalization == 1 else 1 / count).to(x.dtype) if normalization else x
+    )
+
+
+def _finished(pair: Any, lengths: Sequence[Any], normalization: int) -> torch.Tensor:
+    return torch.complex(*(_normalised(x, lengths, normalization) for x in pair))
+
+
+@complex_decomposition(aten._fft_c2c.default)
+def complex_to_complex(z: Any, dims: list[int], normalization: int, forward: bool) -> torch.Tensor:
+    pair = parts(z)
+    for dim in dims:
+        pair = _along(dim, *pair, -1 if forward else 1)
+    return _finished(pair, [z.shape[dim] for dim in dims], normalization)
+
+
+@complex_decomposition(aten._fft_r2c.default)
+def real_to_complex(x: Any, dims: list[int], normalization: int, is_half: bool) -> torch.Tensor:
+    length = x.shape[dims[-1]]
+    real, imag = _along(dims[-1], x, None, -1, length // 2 + 1 if is_half else length)
+    is_real = torch.arange(real.shape[dims[-1]], device=x.device) * 2 % length == 0
+    pair = real, imag.movedim(dims[-1], -1).masked_fill(is_real, 0).movedim(-1, dims[-1])
+    for dim in dims[:-1]:
+        pair = _along(dim, *pair, -1)
+    return _finished(pair, [x.shape[dim] for dim in dims], normalization)
+
+
+@complex_decomposition(aten._fft_c2r.default)
+def complex_to_real(z: Any, dims: list[int], normalization: int, length: Any) -> torch.Tensor:
+    pair = parts(z)
+    for dim in dims[:-1]:
+        pair = _along(dim, *pair, 1)
+    steps = torch.arange(length, device=z.device)
+    real, imag = (x.movedim(dims[-1], -1)[..., torch.minimum(steps, length - steps)] for x in pair)
+    imag = torch.where(2 * steps < length, imag, -imag).masked_fill(steps * 2 % length == 0, 0)
+    x = _transform(real, imag, 1, length)[0].movedim(-1, dims[-1])
+    return _normalised(x, [x.shape[dim] for dim in dims], normalization)
+
+
+def _root(code: LaneCode, numerator: Scalar, denominator: Size) -> Number:
+    """`exp(i * pi * numerator / denominator)`."""
+    # In cells, since TVM fails as it looks for the range of such a quotient.
+    top, bottom = (code.cell(index(x).astype("float64")).value for x in (numerator, denominator))
+    turn = code.bind(top / bottom * literal(math.pi, "float64"))
+    return Number(tirx.cos(turn), tirx.sin(turn))
+
+
+def _butterflies(code: LaneCode, x: Array, roots: Array, levels: Scalar, is_inverse: bool) -> None:
+    """A transform of `2 ** levels`. The forward one leaves the order that the inverse one takes."""
+    with code.loop(levels) as turn, code.loop(1 << levels - 1) as pair:
+        level = code.bind(turn if is_inverse else levels - 1 - turn)
+        step = code.bind(pair & (1 << level) - 1)
+        low = code.bind(2 * pair - step)
+        high, root = code.bind(low + (1 << level)), roots[step << levels - 1 - level]
+        a, b = x[low], x[high] * root.conjugate() if is_inverse else x[high]
+        x[low], x[high] = a + b, a - b if is_inverse else (a - b) * root
+
+
+@complex_converter(aten._fft_c2c.default)
+def by_chirp(t: Translator, z: Pair, dims: list[int], normalization: int, forward: bool) -> Pair:
+    """As `jk = (j^2 + k^2 - (k - j)^2) / 2`, it is a convolution, which may have any length."""
+    *batch, length = shape = shape_of(z.real)
+    if list(dims) != [len(batch)] or normalization or _is_smooth(length):
+        raise Unsupported("the transform cannot be decomposed")
+    rows, dtype = product(batch), dtype_of(z.real)
+
+    def write(code: LaneCode, *buffers: Any) -> None:
+        source, result, chirp, roots, spectrum, work = (buffers[n : n + 2] for n in range(0, 12, 2))
+
+        def padded_levels() -> Scalar:
+            levels = code.cell(1)
+            with code.repeat_while(1 << levels.value < 2 * length):
+                levels.set(levels.value + 1)
+            return code.bind(levels.value)
+
+        with code.lanes([2 * length]) as (k,):
+            Array(code, chirp)[k] = _root(
+                code, k * k % (2 * length) * (-1 if forward else 1), length
+            )
+            Array(code, roots)[k] = _root(code, -k, 1 << padded_levels() - 1)
+        with code.lanes([]):
+            levels, x = padded_levels(), Array(code, spectrum)
+            with code.loop(1 << levels) as k:
+                lag = code.bind(tirx.min(k, (1 << levels) - k))
+                scale = select(
+                    lag < length, 1 / code.cell((1 << levels).astype("float64")).value, 0
+                )
+                x[k] = Array(code, chirp)[lag].conjugate() * Number(scale)
+            _butterflies(code, x, Array(code, roots), levels, is_inverse=False)
+        with code.lanes([rows]) as (row,):
+            levels, x = padded_levels(), Array(code, work, row)
+            with code.loop(1 << levels) as k:
+                x[k] = Number(literal(0, "float64"))
+            with code.loop(length) as k:
+                x[k] = Array(code, source, row)[k] * Array(code, chirp)[k]
+            _butterflies(code, x, Array(code, roots), levels, is_inverse=False)
+            with code.loop(1 << levels) as k:
+                x[k] *= Array(code, spectrum)[k]
+            _butterflies(code, x, Array(code, roots), levels, is_inverse=True)
+            with code.loop(length) as k:
+                Array(code, result, row)[k] = x[k] * Array(code, chirp)[k]
+
+    shapes = [rows, length], [2 * length], [2 * length], [4 * length], [rows, 4 * length]
+    given = [t.reshape(t.cast(x, torch.float64), [rows, length]) for x in parts_of(z)]
+    results = t.procedure(
+        "chirp", write, given, [(x, torch.float64) for x in shapes for _ in range(2)]
+    )
+    return Pair(*(t.cast(t.reshape(x, shape), dtype) for x in results[:2]))

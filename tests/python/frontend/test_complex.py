@@ -1,0 +1,123 @@
+"""Complex numbers and Fourier transforms."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import torch_relax_div as trd
+from support.c_driver import CModel
+from support.harness import assert_like_eager, assert_matches, check, strided
+from torch_relax_div.comparison import differences
+
+EDGES = [0.0, -0.0, 1.0, -2.5, 1e-30, 3e38, -1e20, math.inf, -math.inf, math.nan]
+
+
+def noise(*shape):
+    return torch.randn(shape, dtype=torch.complex64)
+
+
+def on_pairs(function):
+    """As a plain build takes and gives complex tensors."""
+
+    def paired(*pairs):
+        results = function(*map(torch.view_as_complex, pairs))
+        return [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in results]
+
+    return paired
+
+
+def test_arithmetic_and_movement():
+    def program(a, b):
+        moved = torch.cat([a, b.real]).T.flip(0)[1:].conj()
+        return a * b + 2j, a / b - b.real, moved, a @ b.mH, a.sum(0), a == b, a.abs(), a.angle()
+
+    check(on_pairs(program), torch.randn(3, 4, 2), torch.randn(3, 4, 2))
+
+
+def test_division_overflows_where_eagers_does():
+    z = torch.complex(*torch.cartesian_prod(*[torch.tensor(EDGES)] * 2).T)
+    a, b = z.repeat_interleave(len(z)), z.repeat(len(z))
+    ours, eager = map(
+        torch.view_as_real, (trd.compile(torch.div, (a, b))(a, b), strided(a) / strided(b))
+    )
+    bound = eager.nan_to_num(0, 0, 0).abs().amax(1, True) * 3e-7
+    assert not differences(ours, eager, [bound])
+
+
+def test_functions_on_both_sides_of_their_cuts():
+    names = "exp log sqrt sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh log1p expm1"
+    z = torch.complex(*torch.cartesian_prod(*[torch.tensor([0.0, -0.0, 0.3, -0.7, 2, -3])] * 2).T)
+
+    def program(z):
+        return [getattr(torch, name)(z) for name in names.split()]
+
+    run = trd.compile(program, (z,))
+    for name, ours, wide in zip(names.split(), run(z), program(strided(z.cdouble()))):
+        assert torch.allclose(ours, wide.cfloat(), 3e-7, 0, equal_nan=True), name
+    with pytest.raises(RuntimeError, match="infinite or huge complex number"):
+        run(z + math.inf)
+
+
+class Rotor(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(noise(3))
+        self.register_buffer("phase", torch.ones(3, dtype=torch.complex64))
+
+    def forward(self, z):
+        self.phase *= self.weight
+        z.add_(1j)
+        return z * self.phase, z.real
+
+
+def test_complex_inputs_outputs_weights_and_state(tmp_path):
+    trd.compile(model := Rotor(), (noise(2, 3),)).save(tmp_path / "file")
+    run, arrays = trd.load(tmp_path / "file"), trd.load(tmp_path / "file", tensors="numpy")
+    with CModel(tmp_path / "file") as in_c, torch.no_grad():
+        for z in (noise(2, 3), noise(3, 2).T):
+            given = [z.clone() for _ in range(3)]
+            results = (
+                run(given[0]),
+                in_c(given[1]),
+                list(map(torch.tensor, arrays(given[2].numpy()))),
+            )
+            torch.testing.assert_close(list(map(list, results)), [list(model(z))] * 3)
+            assert_matches(given, [z] * 3)
+    torch.testing.assert_close(run.state["phase"], model.phase)
+    assert arrays.state["phase"].dtype == np.complex64
+    z = noise(2, 3)
+    assert_matches(trd.compile(torch.neg, (z,))(z.conj()), -z.conj())
+
+
+@pytest.mark.parametrize("length", [1, 12, 61, 400, 1024, 2 * 67])
+def test_transforms_of_fixed_lengths(length):
+    def program(x):
+        half = torch.fft.rfft(x)
+        return half, torch.fft.irfft(half * 2, length), torch.fft.ifft(x + 1j, norm="ortho")
+
+    x = torch.randn(3, length)
+    others, shapes = [torch.randn(5, length)], [{0: Dim("batch", min=2)}]
+    run = trd.compile(program, (x,), dynamic_shapes=shapes)
+    for given in (x, *others):
+        assert_like_eager(run, program, [given])
+
+
+def test_a_transform_of_any_length():
+    def program(z):
+        return [torch.fft.fft(z), torch.fft.irfft(torch.fft.rfft(z.real), z.shape[1])]
+
+    others = [[torch.randn(2, n, 2)] for n in (4, 97, 256)]
+    check(on_pairs(program), torch.randn(2, 9, 2), dynamic_shapes=[{1: Dim.AUTO}], others=others)
+
+
+def test_a_spectrogram_and_back():
+    def program(x):
+        window = torch.hann_window(64)
+        frames = torch.stft(x, 64, 16, window=window, return_complex=True)
+        return frames.abs() ** 2, torch.istft(frames, 64, 16, window=window), torch.fft.fft2(x).imag
+
+    check(program, torch.randn(2, 320))
