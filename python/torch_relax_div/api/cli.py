@@ -173,6 +173,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from .cache import clear_cache
 
         clear_cache()
+        print("The cache is empty.")
         return SUCCESS
     try:
         code, text, data = options.run(_load(options.program), options)

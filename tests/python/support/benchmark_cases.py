@@ -100,6 +100,15 @@ def division(function, dtype, has_divisor=False):
     return Case(Function(function).eval(), args[: 1 + has_divisor], is_exact=True)
 
 
+def transform(rows, length):
+    return Case(Function(lambda x: (torch.fft.rfft(x),)), (torch.randn(rows, length),))
+
+
+def systems(count, size):
+    args = torch.randn(count, size, size) + size**0.5 * torch.eye(size), torch.randn(count, size, 1)
+    return Case(Function(lambda a, b: (torch.linalg.solve(a, b),)), args)
+
+
 def in_bfloat16(name):
     case = CASES[name]()
     args = tuple(x.bfloat16() if x.is_floating_point() else x for x in case.args)
@@ -165,6 +174,16 @@ SUITES = {
     },
     "bfloat16": {f"{name}, bfloat16": partial(in_bfloat16, name) for name in NARROWED},
     "int8": {f"{name}, int8": partial(in_int8, name) for name in NARROWED},
+    "algebra": {
+        **{
+            f"{n} FFTs of {size}": partial(transform, n, size)
+            for n, size in ((3000, 400), (1000, 1024))
+        },
+        **{
+            f"{n} solves of {size}": partial(systems, n, size)
+            for n, size in ((10_000, 4), (32, 128))
+        },
+    },
     "division": {
         "int64 x // 7": partial(division, lambda x: (x // 7,), torch.int64),
         "int32 x // y": partial(division, lambda x, y: (x // y,), torch.int32, True),
