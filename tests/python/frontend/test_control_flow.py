@@ -12,7 +12,7 @@ from tvm import relax
 
 import torch_relax_div as trd
 from support.harness import BUILDS, assert_matches, build, check, translate
-from torch_relax_div.frontend.registry import CONVERTERS
+from torch_relax_div.frontend.registry import CONVERTERS, DECOMPOSITIONS
 
 
 def divide_unless_zero(a, b):
@@ -122,6 +122,7 @@ def test_the_hint_for_a_higher_order_operator_can_be_followed(monkeypatch):
         return scan(lambda total, row: (total + row, row * 2), x[0] * 0, x)
 
     x = torch.arange(6.0).reshape(3, 2)
+    monkeypatch.delitem(DECOMPOSITIONS, torch.ops.higher_order.scan)
     with pytest.raises(trd.UnsupportedOperatorError) as raised:
         trd.compile(program, (x,))
     (named,) = re.findall(r"converter\((torch\.ops\.[\w.]+)\)", str(raised.value))
