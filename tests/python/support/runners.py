@@ -21,13 +21,14 @@ def _export(case):
 
 def compile_ours(case, folder):
     import torch_relax_div as trd
+    from torch_relax_div.frontend.capture.module import export
 
     os.environ["TORCH_RELAX_DIV_CACHE"] = str(folder / "cache")
     run, seconds = timed(trd.compile, case.module, case.args, dynamic_shapes=case.dynamic_shapes)
     run.save(folder / "model.trd")
-    exported, export_seconds = timed(_export, case)
-    trd.compile(exported)
-    _, cached_seconds = timed(trd.compile, exported)
+    traced, export_seconds = timed(export, case.module, case.args, None, case.dynamic_shapes)
+    trd.compile(traced.exported)
+    _, cached_seconds = timed(trd.compile, traced.exported)
     return {"compile_s": seconds, "cached_share": cached_seconds / (seconds - export_seconds)}
 
 
