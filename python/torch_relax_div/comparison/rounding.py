@@ -250,6 +250,8 @@ class OtherRounding(TorchDispatchMode):
         nearby = pytree.tree_map(self._nearby, (args, kwargs))
         narrow = _recast(nearby, lambda dtype: min(dtype, torch.float32, key=lambda x: x.itemsize))
         wide = _recast(narrow, lambda _: torch.float64)
+        if operator.overloadpacket.__name__.startswith("special_"):  # Of integers too.
+            wide = pytree.tree_map_only(torch.Tensor, torch.Tensor.double, wide)
         try:
             return list(zip(_results(operator, *narrow)[1], _results(operator, *wide)[1]))
         except (RuntimeError, TypeError, AssertionError):
