@@ -59,9 +59,7 @@ class BaseTranslator(NodeEmitter):
     """
 
     writes_out = False  # Attention and recurrent layers, as simpler operators.
-    has_eager_beside_it = (
-        False  # Then sampling, complex numbers and factorisations are left to that.
-    )
+    has_eager_beside_it = False  # See `_leave_to_eager`.
 
     def __init__(
         self,

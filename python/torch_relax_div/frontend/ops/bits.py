@@ -25,7 +25,7 @@ from ._prelude import (
     dtype_of,
     prims,
 )
-from .complex.structure import MOVING, POSITIONS, VALUES, overloads_of
+from .complex.structure import MOVING, POSITIONS, VALUES, copy, overloads_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -148,9 +148,7 @@ def cast(x: torch.Tensor, dtype: torch.dtype | None = None, **_storage: Any) -> 
     return x.long().to(CARRIERS[dtype]).view(dtype)
 
 
-@stored_decomposition(aten.copy.default)
-def copy(target: torch.Tensor, source: torch.Tensor, _non_blocking: bool = False) -> torch.Tensor:
-    return source.to(target.dtype).expand(target.shape)
+stored_decomposition(aten.copy.default)(copy)
 
 
 def _on_integers(operator: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...dtypes import computation_dtype
 from ..capture.decompose import torch_decomposition
 from ._prelude import aten, decomposition
 
@@ -24,7 +25,7 @@ def _source_position(
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.to(computation_dtype(x.dtype))
 
 
 @decomposition(aten.grid_sampler_2d.default)

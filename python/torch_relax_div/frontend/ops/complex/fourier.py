@@ -16,6 +16,7 @@ from ...pairs import Pair, parts_of
 from ...registry import complex_converter, complex_decomposition
 from .._prelude import Scalar, Size, Translator, Unsupported, aten, dtype_of, shape_of
 from ..matrices.numbers import Array, Number
+from .arithmetic import times
 from .structure import parts
 
 _LARGEST_RADIX = 64
@@ -44,12 +45,6 @@ def _roots(rows: int, columns: int, length: int, sign: int, like: torch.Tensor) 
     return [x.to(like.dtype) for x in (turns.cos(), turns.sin())]
 
 
-def _times(multiply: Any, a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
-    if b is None:
-        return multiply(a, c), multiply(a, d)
-    return multiply(a, c) - multiply(b, d), multiply(a, d) + multiply(b, c)
-
-
 def _transform(real: Any, imag: Any, sign: int, kept: Any) -> tuple[Any, Any]:
     """The first `kept` frequencies along the last axis. `imag` is None for a real signal."""
     length = real.shape[-1]
@@ -57,11 +52,11 @@ def _transform(real: Any, imag: Any, sign: int, kept: Any) -> tuple[Any, Any]:
         z = torch.complex(real, torch.zeros_like(real) if imag is None else imag)
         return parts(aten._fft_c2c(z, [z.ndim - 1], 0, sign < 0).narrow(-1, 0, kept))
     if length <= _USUAL_RADIX or (radix := _radix(length)) == length:
-        return _times(torch.matmul, real, imag, *_roots(length, kept, length, sign, real))
+        return times(torch.matmul, real, imag, *_roots(length, kept, length, sign, real))
     rest = length // radix
     real, imag = (x if x is None else x.unflatten(-1, (radix, rest)).mT for x in (real, imag))
     real, imag = _transform(real, imag, sign, radix)
-    real, imag = _times(torch.mul, real, imag, *_roots(rest, radix, length, sign, real))
+    real, imag = times(torch.mul, real, imag, *_roots(rest, radix, length, sign, real))
     results = _transform(real.mT, imag.mT, sign, -(-kept // radix))
     real, imag = (x.mT.flatten(-2)[..., :kept] for x in results)
     return real, imag
