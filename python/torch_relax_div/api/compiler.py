@@ -19,6 +19,7 @@ from ..backends.cuda.memory import with_borrowed_memory
 from ..frontend.capture import module as capture_module
 from ..frontend.entry_points import export_entry_points, translate_entry_points
 from ..frontend.pairs import is_complex
+from ..passes.alignment import without_alignment
 from ..passes.in_place import write_in_place
 from ..passes.weights import detach_weights
 from ..runtime import gpu, structure
@@ -53,6 +54,7 @@ def _built(
         return kept
     step("generating kernels")
     module, weights = detach_weights(get_pipeline(target)(module))
+    module = without_alignment(module) if host is target else module
     step("compiling kernels")
     library = None
     if entry or (can_link and count_parts(module) > 1):

@@ -33,7 +33,7 @@ def _compile_part(part: fx.GraphModule, runtime_checks: bool) -> Callable[..., l
     translator = ExportedProgramTranslator(runtime_checks=runtime_checks)
     translator.has_eager_beside_it = True
     module = translator.translate_program(program)
-    library = Library(build(module, target_for_device(device), device), with_torch)
+    library = Library(build(module, target_for_device(device), device), with_torch, alignment=1)
     is_passed = [
         isinstance(node.meta["val"], torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
         for node in program.user_inputs

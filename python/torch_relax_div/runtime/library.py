@@ -8,7 +8,7 @@ from ..errors import failed_check
 from . import native
 from .build import Build
 from .seeds import draw_seed
-from .stored import Stored
+from .stored import ALIGNMENT, Stored
 
 native.use_seeds(draw_seed)
 
@@ -25,10 +25,11 @@ def _open_program(build: Build, kept: list[Any]) -> object:
 class Library:
     """Our own runtime runs it, unless it is for a GPU, or calls other functions of TVM."""
 
-    def __init__(self, build: Build, framework: Any):
+    def __init__(self, build: Build, framework: Any, alignment: int = ALIGNMENT):
+        """An argument with less `alignment` is copied. Code from a file may count on all of it."""
         if (obstacle := build.obstacle()) is not None:
             raise RuntimeError(obstacle)
-        self._build, self.framework = build, framework
+        self._build, self.framework, self._alignment = build, framework, alignment
         self.device = framework.device(build.device)
         self._machine: Any = None
         self._kernels: list[Any] = []
@@ -43,7 +44,7 @@ class Library:
                     raise RuntimeError(f"{cause}, so it needs torch and TVM") from None
         from .tvm_machine import TvmMachine
 
-        self._machine = TvmMachine(build)
+        self._machine, self._alignment = TvmMachine(build), ALIGNMENT
 
     @property
     def takes_flag(self) -> bool:
@@ -69,7 +70,8 @@ class Library:
         framework = self.framework
         if not isinstance(x, framework.Tensor):
             return x
-        return framework.as_reals(x if framework.is_passable(x) else framework.copied(x))
+        is_passable = framework.is_passable(x, max(self._alignment, x.itemsize))
+        return framework.as_reals(x if is_passable else framework.copied(x))
 
     def _described(self, x: Any) -> Any:
         if not isinstance(x, self.framework.Tensor):

@@ -75,8 +75,8 @@ def copied(x: np.ndarray) -> np.ndarray:
     return copy
 
 
-def is_passable(x: np.ndarray) -> bool:
-    return x.flags.c_contiguous and address(x) % ALIGNMENT == 0
+def is_passable(x: np.ndarray, alignment: int = ALIGNMENT) -> bool:
+    return x.flags.c_contiguous and address(x) % alignment == 0
 
 
 def as_reals(x: np.ndarray) -> np.ndarray:

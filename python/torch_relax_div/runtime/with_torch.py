@@ -77,8 +77,8 @@ def copied(x: torch.Tensor) -> torch.Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x.detach())
 
 
-def is_passable(x: torch.Tensor) -> bool:
-    return x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0 and not (x.is_neg() or x.is_conj())
+def is_passable(x: torch.Tensor, alignment: int = ALIGNMENT) -> bool:
+    return x.is_contiguous() and x.data_ptr() % alignment == 0 and not (x.is_neg() or x.is_conj())
 
 
 def as_reals(x: torch.Tensor) -> torch.Tensor:

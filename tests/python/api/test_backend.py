@@ -254,3 +254,13 @@ def test_weights_are_read_on_each_call_unless_they_are_frozen(freezing):
         for changed in (model, twin)[: 2 - freezing]:
             changed.weight.data.numpy()[7] += 1
         assert_matches(run(x), lambda: twin(x))
+
+
+@torch.no_grad()
+def test_tensors_are_read_where_they_lie_whatever_their_alignment(monkeypatch):
+    def program(x, weight):
+        return nn.functional.linear(x, weight).softmax(-1), x.cumsum(0), x.sort(0).values, x * 3
+
+    args = [torch.randn(rows * 256 + 1)[1:].view(rows, 256) for rows in (16, 320)]
+    monkeypatch.delattr(backend.with_torch, "copied")
+    assert_matches(strictly(program)(*args), lambda: program(*args))
