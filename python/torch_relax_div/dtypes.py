@@ -24,7 +24,7 @@ def tvm_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-_BY_NAME = {tvm_name(dtype): dtype for dtype in (*SUPPORTED, *UNSIGNED)}
+_BY_NAME = {tvm_name(dtype): dtype for dtype in (*SUPPORTED, *CARRIERS)}
 
 
 def torch_dtype(name: object) -> torch.dtype:

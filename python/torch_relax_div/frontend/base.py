@@ -230,7 +230,8 @@ class BaseTranslator(NodeEmitter):
         )
         if reason is not None:
             raise Unsupported(reason)
-        if target in PRECONDITIONS and not any(map(is_complex, values)):
+        is_higher_order = isinstance(target, torch._ops.HigherOrderOperator)
+        if target in PRECONDITIONS and (is_higher_order or not any(map(is_complex, values))):
             PRECONDITIONS[target](self, *args)
         if isinstance(fake, torch.Tensor) and is_empty(self._checked_sizes(fake)):
             return self.stand_in(fake)

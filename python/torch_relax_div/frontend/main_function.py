@@ -11,7 +11,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 from tvm import ir, relax, tirx
 
-from ..dtypes import COMPLEX, FLOAT8, SUPPORTED, UNSIGNED, carrier, tvm_name
+from ..dtypes import CARRIERS, COMPLEX, SUPPORTED, carrier, tvm_name
 from ..errors import Refusal, Unsupported, UnsupportedOperatorError
 from ..ir.scalar import Size, index, is_nan, kind, literal, negate
 from ..ir.symbolic import SYMBOLIC
@@ -42,7 +42,7 @@ class Convention:
 def declare(name: str, shape: Sequence[Size], dtype: torch.dtype) -> Any:
     """An unsupported dtype is refused elsewhere, with the operators that use it."""
     shape, dtype = ([*shape, 2], dtype.to_real()) if dtype in COMPLEX else (shape, dtype)
-    name_of_dtype = tvm_name(dtype if dtype in (*SUPPORTED, *UNSIGNED) else torch.uint8)
+    name_of_dtype = tvm_name(dtype if dtype in (*SUPPORTED, *CARRIERS) else torch.uint8)
     return relax.Var(name, relax.TensorType([index(size) for size in shape], name_of_dtype))
 
 
@@ -97,11 +97,7 @@ def _as_recorded(t: BaseTranslator, variable: Any, fake: Any) -> Any:
     return t.assume_shape(variable, shape)
 
 
-def _reinterpreted(t: BaseTranslator, x: Any, dtype: torch.dtype, fake: torch.Tensor) -> Any:
-    if fake.dtype in FLOAT8:
-        raise Unsupported(
-            f"{fake.dtype} can be a weight or lie inside a program, and not cross its boundary"
-        )
+def _reinterpreted(t: BaseTranslator, x: Any, dtype: torch.dtype) -> Any:
     if is_empty(shape_of(x)):
         return t.empty(shape_of(x), dtype)
     return t.pointwise("reinterpret", lambda v: tirx.reinterpret(tvm_name(dtype), v), x)
@@ -109,12 +105,12 @@ def _reinterpreted(t: BaseTranslator, x: Any, dtype: torch.dtype, fake: torch.Te
 
 def _entering(t: BaseTranslator, x: Any, fake: Any) -> Any:
     if has_stored_dtype([fake]):
-        return _reinterpreted(t, x, carrier(fake.dtype), fake)
+        return _reinterpreted(t, x, carrier(fake.dtype))
     return split(t, x) if is_complex(fake) else x
 
 
 def _leaving(t: BaseTranslator, x: Any, fake: Any) -> Any:
-    return _reinterpreted(t, x, fake.dtype, fake) if has_stored_dtype([fake]) else joined(t, x)
+    return _reinterpreted(t, x, fake.dtype) if has_stored_dtype([fake]) else joined(t, x)
 
 
 def _require_twins_equal(t: BaseTranslator, values: dict[fx.Node, Any]) -> None:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tvm import relax
 
 from ..ir.emitter import Emitter
+from ..ir.scalar import select
 from ..ir.values import Tensor, dtype_of, is_empty, shape_of
 
 
@@ -42,4 +42,9 @@ def joined(e: Emitter, value: Any) -> Any:
     shape = shape_of(value.real)
     if is_empty(shape):
         return e.empty([*shape, 2], dtype_of(value.real))
-    return e.emit(relax.op.concat([e.reshape(x, [*shape, 1]) for x in parts_of(value)], len(shape)))
+    return e.generate(
+        "join",
+        [*shape, 2],
+        lambda at, real, imag: select(at[-1].equal(0), real(*at[:-1]), imag(*at[:-1])),
+        *parts_of(value),
+    )

@@ -9,6 +9,7 @@ from . import casts as casts
 from . import checks as checks
 from . import cuda as cuda
 from . import division as division
+from . import fourier as fourier
 from . import functions as functions
 from . import mixed_precision as mixed_precision
 from . import movement as movement

@@ -22,8 +22,12 @@ _TAME_BITS = {
 }
 
 
+def is_beyond_numpy(dtype: str) -> bool:
+    return dtype.startswith(("bfloat16", "float8"))
+
+
 def itemsize(dtype: str) -> int:
-    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+    return 1 + (dtype == "bfloat16") if is_beyond_numpy(dtype) else np.dtype(dtype).itemsize
 
 
 def aligned(size: int) -> int:

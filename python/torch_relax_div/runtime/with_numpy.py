@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .stored import ALIGNMENT, Stored, zeroed
+from .stored import ALIGNMENT, Stored, is_beyond_numpy, zeroed
 from .stored import address as address
 
 Tensor = np.ndarray
@@ -88,7 +88,7 @@ def as_complex(x: np.ndarray) -> np.ndarray:
 
 
 def from_bytes(data: Any, dtype: str, shape: Sequence[int]) -> np.ndarray:
-    if dtype == "bfloat16":
+    if is_beyond_numpy(dtype):
         import ml_dtypes  # noqa: F401  It gives NumPy that dtype.
     return np.ndarray(shape, dtype, data)
 

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from . import native, with_numpy
-from .stored import ALIGNMENT, Stored
+from .stored import ALIGNMENT, Stored, is_beyond_numpy
 
 Tensor, device, address = torch.Tensor, torch.device, torch.Tensor.data_ptr
 
@@ -51,8 +51,8 @@ def as_tensor(x: Any) -> torch.Tensor:
     if not isinstance(x, np.ndarray):
         return x
     x = with_numpy.as_tensor(x if x.flags.writeable else x.copy())
-    if x.dtype.name == "bfloat16":
-        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+    if is_beyond_numpy(x.dtype.name):
+        return torch.from_numpy(x.view(f"i{x.itemsize}")).view(getattr(torch, x.dtype.name))
     return torch.from_numpy(x)
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 import torch_relax_div as trd
 from support.harness import assert_matches
+from support.mystery import mystery
 from torch_relax_div.api.cli import main
 
 
@@ -40,7 +41,7 @@ class Wrong(nn.Module):
 
 class Unsupported(nn.Module):
     def forward(self, x):
-        return nn.functional.mish(x) + torch.poisson(x) * torch.poisson(x)
+        return nn.functional.mish(x) + mystery(x) * mystery(x)
 
 
 X, DIVISOR = torch.tensor([1.0, -7.0]), torch.tensor(0.1)
@@ -53,7 +54,7 @@ def test_analyze():
     )
     assert not analysis
     assert [(use.operator, use.status, use.count) for use in analysis.operators] == [
-        ("aten.poisson.default", "unsupported", 2),
+        ("trd_tests.mystery.default", "unsupported", 2),
         ("aten.mish.default", "decomposed", 1),
         ("aten.add.Tensor", "converted", 1),
         ("aten.mul.Tensor", "converted", 1),
@@ -102,7 +103,7 @@ def files(tmp_path_factory):
     ("command", "name", "code", "text", "key"),
     [
         ("check", "Good", 0, "0 unsupported", "operators"),
-        ("check", "Unsupported", 1, "Poisson", "supported"),
+        ("check", "Unsupported", 1, "mystery", "supported"),
         ("show", "Good", 0, "@R.function", "ir"),
         ("show", "Unsupported", 1, "cannot be translated", "error"),
         ("verify", "Good", 0, "Matches eager", "largest_error"),

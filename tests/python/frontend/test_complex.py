@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._higher_order_ops import scan
 from torch.export import Dim
 
 import torch_relax_div as trd
@@ -121,3 +122,29 @@ def test_a_spectrogram_and_back():
         return frames.abs() ** 2, torch.istft(frames, 64, 16, window=window), torch.fft.fft2(x).imag
 
     check(program, torch.randn(2, 320))
+
+
+@pytest.mark.parametrize("length", [77, 96, 130, 512])
+def test_many_transforms_at_once(length):
+    def program(x):
+        columns = torch.fft.rfft(x.T.contiguous(), dim=0)
+        return torch.fft.fft(x), torch.fft.ihfft(x * 2), torch.fft.ifft(x + x.flip(0) * 1j), columns
+
+    x = torch.randn(11, length)
+    run, x[3, 5] = trd.compile(program, (x,)), math.nan  # It must stay in its row.
+    for ours, eager in zip(run(x), program(x)):
+        is_finite = eager.isfinite()
+        torch.testing.assert_close(ours.isfinite(), is_finite)
+        torch.testing.assert_close(ours[is_finite], eager[is_finite], atol=5e-5, rtol=0)
+
+
+def test_complex_numbers_cross_into_branches_and_loops():
+    def program(z, w):
+        turned = torch.cond(z.real.sum() > 0, lambda x: x * w, lambda x: x + 1j, (z,))
+        last, rows = scan(lambda total, x: (total * w + x, total + 1), w * 0, turned)
+        return last, rows, z.logcumsumexp(0), z.as_strided((2, 2), (1, 3), 1)
+
+    z, w = noise(4, 3), noise(3)
+    run = trd.compile(program, (z, w))
+    for given in (z, -z):
+        torch.testing.assert_close(run(given, w), program(given, w))

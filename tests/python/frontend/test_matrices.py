@@ -62,3 +62,19 @@ def test_a_singular_matrix_raises_as_in_eager(name):
 def test_failures_are_reported_by_the_forms_that_do_not_raise():
     a = torch.tensor([[[1.0, 2], [2, 4]], [[0, 0], [0, 1]], [[2, 1], [1, 2]]])
     check(lambda a: (linalg.inv_ex(a).info, linalg.cholesky_ex(a).info, linalg.det(a)), a)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "hermitian"), [(torch.float32, False), (torch.cfloat, False), (torch.cfloat, True)]
+)
+def test_ldl_factors_have_lapacks_pivots(dtype, hermitian):
+    def program(a, b):
+        factors, pivots, info = linalg.ldl_factor_ex(a, hermitian=hermitian)
+        solved = linalg.ldl_solve(factors[1:], pivots[1:], b, hermitian=hermitian)
+        return factors, pivots, info, solved
+
+    a, b = torch.randn(9, 7, 7, dtype=dtype), torch.randn(8, 7, 2, dtype=dtype)
+    a[0, 2], a[0, :, 2] = 0, 0
+    assert (program(a, b)[1] < 0).any()
+    ours, eager = trd.compile(program, (a, b))(a, b), program(a, b)
+    torch.testing.assert_close(ours, eager, atol=1e-4, rtol=1e-4)

@@ -12,6 +12,7 @@ from tvm import relax
 
 import torch_relax_div as trd
 from support.harness import BUILDS, assert_matches, build, export, translate
+from support.mystery import mystery
 from torch_relax_div.dtypes import INTEGERS
 
 every_build = pytest.mark.parametrize("how", BUILDS)
@@ -185,17 +186,9 @@ def test_inputs_that_export_took_for_one_must_be_equal():
         run(x, x * 2)
 
 
-@torch.library.custom_op("trd_tests::mystery", mutates_args=())
-def mystery(x: torch.Tensor) -> torch.Tensor:
-    return x + 1
-
-
-mystery.register_fake(torch.empty_like)
-
-
 class Unsupported(torch.nn.Module):
     def forward(self, x):
-        y = mystery(x) + torch.poisson(x)
+        y = mystery(x)
         return mystery(y), x.to_sparse(), torch.linalg.eigvals(x)
 
 
@@ -205,8 +198,7 @@ def test_one_error_lists_every_unsupported_operator():
     text, line = str(raised.value), Unsupported.forward.__code__.co_firstlineno
     assert "trd_tests.mystery.default (2 uses)" in text
     assert "@torch_relax_div.decomposition(torch.ops.trd_tests.mystery.default)" in text
-    assert "aten.poisson.default (1 use): Poisson" in text
     assert "(1 use): sparse and nested tensors" in text
-    assert "aten.linalg_eigvals.default (1 use): general eigenvalues" in text
+    assert "aten.linalg_eigvals.default (1 use): eager's eigenvalues" in text
     assert f"test_runtime_checks.py:{line + 1}: y = mystery(x)" in text
     assert f"test_runtime_checks.py:{line + 2}: return mystery(y)" in text

@@ -28,6 +28,13 @@ SAMPLERS = {
     "gumbel": lambda x: F.gumbel_softmax(WEIGHTS.expand(COUNT, -1))[:, 3],
     "two draws": lambda x: torch.rand_like(x) - torch.rand_like(x),
 }
+MEANS = torch.tensor([0.3, 9, 11, 900])[:, None].expand(-1, COUNT)
+LOOPING = {
+    "gamma": lambda: torch._standard_gamma(MEANS),
+    "dirichlet": lambda: torch._sample_dirichlet(MEANS.T).T,
+    "poisson": lambda: torch.poisson(MEANS),
+    "binomial": lambda: torch.binomial(MEANS * 0 + 1000, MEANS / 1000),
+}
 
 
 def distance(a, b):
@@ -50,6 +57,13 @@ def test_each_distribution_is_eagers(how):
     for name, ours, again, fresh, eager in zip(SAMPLERS, first, run(x), second, program(x)):
         assert ours.dtype == eager.dtype and distance(ours, eager) < 0.025, name
         assert torch.equal(ours, again) and not torch.equal(ours, fresh), name
+
+
+@pytest.mark.parametrize("name", LOOPING)
+def test_distributions_that_take_a_loop(name):
+    torch.manual_seed(1)
+    ours, eager = trd.compile(LOOPING[name], ())(), LOOPING[name]()
+    assert ours.dtype == eager.dtype and max(map(distance, ours, eager)) < 0.025
 
 
 def test_each_step_of_a_loop_draws_afresh():

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 import torch_relax_div as trd
 from support import zoo
 from support.harness import Function, assert_like_eager, assert_matches, build, export
+from support.mystery import mystery
 from torch_relax_div.frontend import variants
 
 ROWS = ({0: Dim("rows")},)
@@ -87,11 +88,11 @@ def test_the_branches_share_their_weights_and_state(cases):
 
 def test_a_branch_that_cannot_be_followed_raises_only_there():
     def program(x):
-        return torch.poisson(x) if x.shape[0] == 1 else (x, x) if x.shape[0] == 0 else x * 2
+        return mystery(x) if x.shape[0] == 1 else (x, x) if x.shape[0] == 0 else x * 2
 
     run = trd.compile(program, (torch.ones(4),), dynamic_shapes=ROWS)
     assert_like_eager(run, program, [torch.ones(2)])
-    for rows, cause in ((1, "Poisson"), (0, "returns or writes other things")):
+    for rows, cause in ((1, "mystery"), (0, "returns or writes other things")):
         with pytest.raises(ValueError, match=f"when dimension 0 of x is {rows}.*{cause}"):
             run(torch.ones(rows))
 

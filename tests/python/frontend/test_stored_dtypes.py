@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -52,9 +53,27 @@ def test_every_float8_and_every_tie_between_two(dtype):
     check(program, codes, x, exact=True)
 
 
-def test_float8_at_the_boundary_is_refused():
-    with pytest.raises(trd.UnsupportedOperatorError, match="not cross its boundary"):
-        trd.compile(lambda x: x.to(torch.float8_e5m2), (torch.ones(2),))
+def test_float8_inputs_outputs_and_state(tmp_path):
+    class Cache(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rows", torch.ones(3, 2).to(torch.float8_e5m2))
+
+        def forward(self, x):
+            self.rows[1] = (x.float() + self.rows[1].float()).to(torch.float8_e5m2)
+            return self.rows.float().to(x.dtype)
+
+    model, x = Cache(), torch.tensor([0.5, -3]).to(torch.float8_e4m3fn)
+    trd.compile(model, (x,)).save(tmp_path / "file")
+    run, arrays = trd.load(tmp_path / "file"), trd.load(tmp_path / "file", tensors="numpy")
+    for _ in range(2):
+        expected, actual = model(x), run(x)
+        assert actual.dtype is x.dtype and actual.tolist() == expected.tolist()
+        assert (
+            arrays(np.array([0.5, -3], "float8_e4m3fn")).astype("float32").tolist()
+            == expected.tolist()
+        )
+    check(lambda x: x[1:].view(torch.uint8), x)
 
 
 def test_views_between_any_widths():

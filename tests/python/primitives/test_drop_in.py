@@ -1,6 +1,7 @@
 """Each step that works on the output of TVM's importer works on ours, and gives eager's answer."""
 
 import copy
+import logging
 import pickle
 import re
 import subprocess
@@ -181,6 +182,7 @@ def test_tuning_tasks_build_in_a_process_without_this_package():
 # MetaSchedule takes a minute to import its tensor intrinsics, and its own builder does that again.
 @pytest.mark.parametrize("name", exhaustive(["resnet", "mobilenet_v2", "bert", "llama"]))
 def test_a_short_tuning_run(name, tmp_path):
+    logging.getLogger("tvm.s_tir.meta_schedule").handlers.clear()  # It fails on pytest's own.
     mod = relax.get_pipeline("zero")(imported(name))
     builder = meta_schedule.builder.LocalBuilder(
         f_build=lambda x, target, _: tvm.tirx.build(

@@ -6,7 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import tensor
+from torch.nn.modules.linear_cross_entropy import _linear_cross_entropy_batch_chunked as chunked
 
+import torch_relax_div as trd
 from support.edge_values import all_pairs, edges
 from support.harness import BUILDS, check
 from torch_relax_div.dtypes import FLOATS, HALVES, INTEGERS
@@ -298,3 +300,27 @@ def test_nextafter_steps_over_every_edge():
 def test_nonzero_across_spans(length):
     x = torch.rand(length, 3) < 0.4
     check(torch.nonzero, x, others=[(x & False,), (x | True,)], exact=True)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_bytes_are_resized_in_eagers_fixed_point(mode):
+    def program(x):
+        options = [{"antialias": True}, {"align_corners": True}, {}]
+        sizes = [(7, 40), (31, 1), (13, 9)]
+        resized = [
+            F.interpolate(x, n, mode=mode, **y) for y in options for n in sizes[: 2 + (not y)]
+        ]
+        return *resized, F.interpolate(x, scale_factor=1.3, mode=mode)
+
+    check(program, torch.randint(256, (2, 3, 13, 17), dtype=torch.uint8), builds=["tuned"])
+
+
+def test_a_loss_in_chunks_and_its_gradients():
+    def program(x, matrix, target, bias, weight):
+        options = "mean", 2, 0.0, 4, "accurate", torch.float32, True, True, True, True
+        return chunked(x, matrix, target, bias, weight, *options)
+
+    shapes = (9, 4), (5, 4), (5,), (5,)
+    x, matrix, bias, weight = map(torch.rand, shapes)
+    args = x, matrix, torch.arange(9) % 5, bias, weight
+    torch.testing.assert_close(trd.compile(program, args)(*args), program(*args))

@@ -8,9 +8,8 @@ import zlib
 from dataclasses import dataclass, replace
 
 import torch
-from torch.nn import functional as F
 
-from support.program_steps import FAMILIES
+from support.program_steps import FAMILIES, SCOPE
 
 DTYPES = [torch.float32] * 8 + [torch.int64] * 2 + [torch.float64, torch.float16, torch.bfloat16]
 DTYPES += [torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
@@ -75,7 +74,7 @@ class Program:
 
     def function(self):
         scope = {name: self.make(name, 0) for name in self.tensors if name.startswith("w")}
-        scope |= {"torch": torch, "F": F}
+        scope |= SCOPE
         exec(self.source(), scope)
         return scope["program"]
 
@@ -157,6 +156,32 @@ class Draw:
     def f(self):
         return self.name if self.value.is_floating_point() else f"{self.name}.float()"
 
+    def g(self, name=None):
+        wide = "double" if self.value.dtype is torch.float64 else "float"
+        return f"{name or self.name}.{wide}().nan_to_num().clamp(-1e4, 1e4)"
+
+    def z(self):
+        return f"torch.complex({self.g(self.same())}, {self.g()}.roll(1))"
+
+    def square(self):
+        """Positive-definite, and far from singular."""
+        rows = f"{self.g()}[..., :9, :].tanh()"
+        return f"(lambda a: a @ a.mT / (a.shape[-1] + 1) + torch.eye(a.shape[-2]))({rows})"
+
+    def regions(self):
+        """Six boxes in the first image."""
+        steps = f"({self.new([6, 2, 2], torch.int64)} % 7).cumsum(1).flatten(1)"
+        return f"F.pad({steps}, (1, 0)).to({self.g()}.dtype)"
+
+    def length(self):
+        return self.rng.choice([None, None, None, 1, 12, 64, 67, 77, 400])
+
+    def norm(self):
+        return self.rng.choice([None, "'forward'", "'ortho'"])
+
+    def smooth(self):
+        return self.rng.choice(["'bilinear'", "'bicubic'"])
+
     def _float_dtype(self):
         return self.value.dtype if self.value.is_floating_point() else torch.float32
 
@@ -234,8 +259,11 @@ class Draw:
     def _image_shape(self):
         return ([1] * 4 + self.shape())[-4:]
 
+    def lift(self):
+        return "[None]" * (4 - self.value.ndim)
+
     def image(self):
-        return self.f() + "[None]" * (4 - self.value.ndim)
+        return self.f() + self.lift()
 
     def channels(self):
         return self.new(self._image_shape()[1:2], self._float_dtype())
@@ -301,8 +329,8 @@ def generate(seed):
             continue
         try:
             extended = [scope | _new_tensors(program, longer, n) for n, scope in enumerate(scopes)]
-            values = [eval(expression, {"torch": torch, "F": F}, scope) for scope in extended]
-        except (RuntimeError, IndexError, TypeError, ValueError, AssertionError):
+            values = [eval(expression, dict(SCOPE), scope) for scope in extended]
+        except (RuntimeError, IndexError, TypeError, ValueError, AssertionError, AttributeError):
             continue
         is_usual = all(x.numel() for x in values) or rng.random() < 0.1
         is_small = all(x.numel() <= LARGEST and x.ndim <= 5 for x in values)

@@ -4,6 +4,7 @@ import io
 import traceback
 from contextlib import redirect_stderr
 from functools import partial
+from unittest.mock import patch
 
 import torch
 import tvm
@@ -14,7 +15,7 @@ import torch_relax_div as trd
 from support.cuda_builds import inexact_instructions
 from support.cuda_emulator import emulate
 from support.function_module import Function
-from torch_relax_div.comparison import Reference
+from torch_relax_div.comparison import Reference, rounding
 from torch_relax_div.errors import failed_check
 from torch_relax_div.ir.values import constant
 
@@ -127,6 +128,7 @@ def _judge_call(run, inputs, reference):
     return ("wrong", "result {}: {}".format(*min(wrong.items()))) if wrong else ("passed", "")
 
 
+@patch.object(rounding, "_RANDOM", ())  # No generated result depends on what is drawn.
 def judge(program, routes=ROUTES, checks_kernels=True):
     """For each route, the worst outcome of a call and its reason."""
     calls, function = list(map(program.inputs, range(len(program.sizes)))), program.function()

@@ -1,9 +1,17 @@
 """The steps that generated programs are made of, as templates of Python source.
 
 A name in braces is a method of `program_generator.Draw`. `x` is the main operand, `f` the same as a
-float, and `y` anything that broadcasts with it. Nothing here is a case that torch leaves open, such
-as a NaN cast to an integer, the order of ties, or a write whose source overlaps its target.
+float, `g` as a wide and moderate one, `z` as a complex number, and `y` anything that broadcasts
+with it. Nothing here is a case that torch leaves open, such as a NaN cast to an integer, the order
+of ties, or a write whose source overlaps its target.
 """
+
+from contextlib import suppress
+from itertools import accumulate
+
+import torch
+from torch._higher_order_ops import associative_scan, scan
+from torch._higher_order_ops.map import map as each_row
 
 
 def _each(template, names):
@@ -122,5 +130,87 @@ INDEXING = [
     "torch.arange({x}.shape[{dim}])",
     "torch.full_like({x}, {small})",
 ]
+COMPLEX = [
+    *_each("torch.view_as_real({z} %% {z})", "+ - * /"),
+    *_each("torch.view_as_real({z} %% {y})", "+ * /"),
+    *_each("torch.view_as_real({z}.%%())", "exp log sqrt reciprocal conj_physical sgn"),
+    *_each("torch.view_as_real({z}.%%({dim}))", "sum cumsum flip mean"),
+    *_each("{z}.%%()", "abs angle"),
+    "({z} @ {z}.mH).real",
+    "torch.polar({g}.abs(), {g}).imag",
+    "torch.view_as_complex({g}.unflatten(-1, (-1, 2)).contiguous()).square().imag",
+]
+FOURIER = [
+    *_each("torch.view_as_real(torch.fft.%%({g}, {length}, {dim}, {norm}))", "rfft rfft fft"),
+    *_each("torch.fft.%%({z}, {length}, {dim}, {norm}).real", "fft ifft irfft hfft"),
+    *_each("torch.fft.%%({g}, norm={norm}).abs()", "rfft2 fftn"),
+    "torch.fft.irfft2({z})",
+    "torch.stft({g}, 16 * {small}, 4 * {small}, center={flag}, return_complex=True).abs()",
+]
+MATRICES = [
+    *_each("torch.linalg.%%({square})", "inv det svdvals eigvalsh matrix_exp pinv cholesky"),
+    *_each("torch.linalg.%%({square})[1]", "slogdet qr lu"),
+    "torch.linalg.solve({square}, {square}.mT.flip(-1))",
+    "torch.linalg.solve_triangular({square}, {square}, upper={flag}, left={flag})",
+    "torch.linalg.matrix_power({square}, {small} * 2 - 3)",
+]
+# Whatever is drawn, these have one answer.
+SAMPLING = [
+    "{x} * (torch.rand_like({g}) < 2)",
+    "torch.randn_like({g}).isfinite()",
+    "torch.randint_like({x}, {small}) // 3",
+    "torch.bernoulli({mask}.float())",
+    "torch.randperm({x}.shape[{dim}]).sort().values",
+    "torch.multinomial(torch.eye({x}.shape[{dim}]), 1)",
+]
+VISION = [
+    "vision.roi_align({g}{lift}, {regions}, {small} / 2, {small}, 2, {small} - 1, {flag})",
+    "vision.roi_pool({g}{lift}, {regions}, {small} / 2, 2, {small})[0]",
+    "vision.nms({regions}[:, 1:], torch.arange(6, dtype={g}.dtype), {small} / 8)",
+]
+LOOPS = [
+    "scanned(lambda total, x: (total * 0.5 + x, total - x), {f})",
+    "mapped(lambda x: x.flip(0) * 2, {x})",
+    "accumulated(torch.maximum, {x})",
+]
+DTYPES_AND_THE_REST = [
+    *_each("{g}.clamp(-400, 400).to(torch.%%).float()", "float8_e4m3fn float8_e5m2"),
+    *_each("{g}.long().to(torch.%%).flip({dim}).long()", "uint16 uint32 uint64"),
+    *_each("{g}.long().contiguous().view(torch.%%)", "uint8 int16 int32"),
+    *_each("torch.special.%%({g})", "gammaln digamma i0e erfcx log_ndtr sinc"),
+    "torch.histc({g}, 4 * {small}, -8, 8)",
+    "{g}.abs().long().flatten().bincount()",
+    "F.interpolate({g}{lift}.abs().long().byte(), ({size}, 5), mode={smooth}, antialias={flag})",
+]
 FAMILIES = [DIVISION, ARITHMETIC, ARITHMETIC, UNARY, VIEWS, VIEWS, WRITES]
 FAMILIES += [REDUCTIONS, PRODUCTS, INDEXING]
+FAMILIES += [COMPLEX + FOURIER, MATRICES + SAMPLING + VISION + LOOPS + DTYPES_AND_THE_REST]
+
+
+def scanned(step, xs):
+    """Here and below, eager takes a loop, since torch's own operator would compile each call."""
+    total = xs.new_zeros(xs.shape[1:])
+    if torch.compiler.is_exporting():
+        return scan(step, total, xs)[1]
+    rows = []
+    for x in xs:
+        total, row = step(total, x)
+        rows.append(row)
+    return torch.stack(rows) if rows else xs.clone()
+
+
+def mapped(function, xs):
+    return each_row(function, xs) if torch.compiler.is_exporting() else torch.vmap(function)(xs)
+
+
+def accumulated(combine, xs):
+    if torch.compiler.is_exporting():
+        return associative_scan(combine, xs, 0, combine_mode="generic")
+    return torch.stack(list(accumulate(xs, combine))) if len(xs) else xs.clone()
+
+
+with suppress(ImportError):  # Without it, its steps are never drawn.
+    import torchvision  # noqa: F401
+
+SCOPE = {"torch": torch, "F": torch.nn.functional, "vision": torch.ops.torchvision}
+SCOPE |= {f.__name__: f for f in (scanned, mapped, accumulated)}

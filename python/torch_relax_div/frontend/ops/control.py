@@ -16,6 +16,7 @@ from ...ir.values import is_symbolic
 from ...primitives.checks import branch
 from ..capture.program import leaves
 from ..conformance import conform
+from ..pairs import from_parts, is_complex, joined, parts_of, split
 from ..registry import complex_converter
 from ._prelude import Operand, R, Tensor, Translator, aten, converter, is_tensor, rank_of
 from .data_dependent import item
@@ -49,6 +50,7 @@ def assert_tensor(t: Translator, x: Tensor, message: str = "an assertion failed"
 
 
 def _as_tensor(t: Translator, value: Operand) -> Tensor:
+    value = joined(t, value)
     return t.owned(value if is_tensor(value) else t.scalar(value, torch.int64))
 
 
@@ -61,11 +63,16 @@ def _if(t: Translator, condition: Tensor, then: Any, otherwise: Any) -> Any:
 
 
 def _unpacked(t: Translator, results: Any, recorded: Sequence[Any]) -> list[Any]:
-    """Ints cross a function's boundary as tensors."""
+    """Ints and complex numbers cross a function's boundary as real tensors."""
     values = [t.emit(results[i]) for i in range(len(recorded))]
+    values = [split(t, x) if is_complex(fake) else x for x, fake in zip(values, recorded)]
     return [
         x if isinstance(fake, torch.Tensor) else item(t, x) for x, fake in zip(values, recorded)
     ]
+
+
+def _flat(values: Sequence[Any]) -> list[Any]:
+    return [part for x in values for part in parts_of(x)]
 
 
 class _Function:
@@ -79,14 +86,13 @@ class _Function:
         self._t, self._name = t, t.block_builder.get_unique_name(name)
         known = collect([*t.symbols.values.values(), *filter(is_symbolic, values)], ir.Var)
         self._sizes = relax.ShapeExpr(list(dict.fromkeys(known)))
-        self._is_passed = [is_tensor(x) and isinstance(x, ir.Var) for x in values]
-        self.values = [
-            relax.Var("x", x.ty) if passed else x for x, passed in zip(values, self._is_passed)
+        self._is_passed = [is_tensor(x) and isinstance(x, ir.Var) for x in _flat(values)]
+        own = [
+            relax.Var("x", x.ty) if passed else x
+            for x, passed in zip(_flat(values), self._is_passed)
         ]
-        self._parameters = [
-            relax.Var("sizes", self._sizes.ty),
-            *compress(self.values, self._is_passed),
-        ]
+        self._parameters = [relax.Var("sizes", self._sizes.ty), *compress(own, self._is_passed)]
+        self.values = [from_parts([own.pop(0) for _ in parts_of(x)]) for x in values]
         self._callee: Any = None
         t.checks.has_impure_requirements = True  # It is impure, so that it may hold checks.
 
@@ -124,7 +130,7 @@ class _Function:
 
     def __call__(self, values: Sequence[Any]) -> Any:
         return self._t.emit(
-            relax.Call(self._callee, [self._sizes, *compress(values, self._is_passed)])
+            relax.Call(self._callee, [self._sizes, *compress(_flat(values), self._is_passed)])
         )
 
 
@@ -132,6 +138,7 @@ def _tuple(t: Translator, values: Sequence[Any]) -> Any:
     return t.emit(relax.Tuple([_as_tensor(t, x) for x in values]))
 
 
+@complex_converter(higher_order.cond)
 @converter(higher_order.cond)
 def cond(
     t: Translator,
@@ -174,6 +181,7 @@ def _signal_check() -> tirx.PrimFunc:
     return tirx.PrimFunc([], code.finish()).with_attr(attrs)
 
 
+@complex_converter(higher_order.while_loop)
 @converter(higher_order.while_loop)
 def while_loop(
     t: Translator,

@@ -9,6 +9,7 @@ from torch._higher_order_ops.map import map_impl
 from torch._higher_order_ops.scan import scan_op
 
 from ..capture.program import leaves
+from ..registry import complex_decomposition
 from ._prelude import Refused, Translator, decomposition, precondition
 
 
@@ -66,3 +67,12 @@ def associative_scan(combine: Callable[..., Any], xs: Sequence[Any], extra: Sequ
 
     first = [xs[0].new_ones((), dtype=torch.bool), *(x[0] for x in xs)]
     return scan(step, first, xs, extra)[1 + count :]
+
+
+@complex_decomposition(torch.ops.aten.logcumsumexp.default)
+def running_logaddexp(z: torch.Tensor, dim: int) -> torch.Tensor:
+    """Each step chooses a branch of the logarithm, as eager's does."""
+    rows = torch.atleast_1d(z).movedim(dim, 0).to(torch.complex128)
+    first = rows.new_full(rows.shape[1:], -torch.inf)
+    _, totals = scan(lambda total, x: [torch.logaddexp(total, x)] * 2, [first], [rows], [])
+    return totals.movedim(0, dim).reshape(z.shape).to(z.dtype)

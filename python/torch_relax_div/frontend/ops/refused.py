@@ -4,11 +4,8 @@ from ..registry import refuse
 from ._prelude import aten
 
 refuse(
-    "Poisson, binomial and gamma distributions are not sampled",
-    *(aten.poisson, aten.binomial, aten._standard_gamma, aten._sample_dirichlet),
-)
-refuse(
-    "general eigenvalues, least squares and LDL factors are not translated",
-    *(aten.linalg_eig, aten._linalg_eigvals, aten.linalg_lstsq),
-    *(aten.linalg_ldl_factor_ex, aten.linalg_ldl_solve),
+    "eager's eigenvalues come in an order that only LAPACK's own rounding decides; "
+    "eigh and svd sort theirs, and are translated",
+    aten.linalg_eig,
+    aten._linalg_eigvals,
 )

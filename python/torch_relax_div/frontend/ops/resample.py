@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ..capture.decompose import torch_decomposition
 from ._prelude import Tensor, Translator, aten, decomposition, precondition, shape_of
 
-_FIXED_POINT = "eager resizes integer images in fixed-point arithmetic"
+_MOST_FRACTION_BITS = 22  # Of the weights with which eager resizes bytes.
 
 
 def _require_pixels(t: Translator, x: Tensor, *_options: Any) -> None:
@@ -19,24 +19,65 @@ def _require_pixels(t: Translator, x: Tensor, *_options: Any) -> None:
         t.checks.require(size > 0, "an image to interpolate must have channels and pixels")
 
 
-precondition(aten.upsample_bicubic2d, aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa)(
-    _require_pixels
-)
+precondition(aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa)(_require_pixels)
 
 
 def _triangle(distance: torch.Tensor) -> torch.Tensor:
     return (1 - distance).clamp(min=0)
 
 
-def _cubic(distance: torch.Tensor) -> torch.Tensor:
-    """Keys' kernel with a = -0.5, as in Pillow."""
-    near = (1.5 * distance - 2.5) * distance * distance + 1
-    far = (((distance - 5) * distance + 8) * distance - 4) * -0.5
+def _cubic(a: float, distance: torch.Tensor) -> torch.Tensor:
+    """Keys' kernel."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * a
     return torch.where(distance < 1, near, torch.where(distance < 2, far, 0))
 
 
 def _lanczos(distance: torch.Tensor) -> torch.Tensor:
     return torch.where(distance < 3, distance.sinc() * (distance / 3).sinc(), 0)
+
+
+def _taps(x: torch.Tensor, axis: int, places: torch.Tensor) -> torch.Tensor:
+    """That axis moves to the end, and becomes those of `places`."""
+    return aten._unsafe_index(x.movedim(axis, -1), [None] * (x.ndim - 1) + [places])
+
+
+def _in_fixed_point(values: torch.Tensor, weights: torch.Tensor, largest: Any) -> torch.Tensor:
+    """Weighs bytes. The weights get as many bits as leave the largest within an int16."""
+    scales = 2 << torch.arange(_MOST_FRACTION_BITS, device=values.device)
+    one = 1 << (largest * scales + 0.5 < 2**15).sum()
+    whole = (weights * one + weights.sign() / 2).int()
+    totals = (values.int() * whole).sum(-1, dtype=torch.int32)
+    return ((totals + one // 2) // one).clamp(0, 255).to(values.dtype)
+
+
+def _resized_bytes(
+    radius: int,
+    kernel: Callable[[torch.Tensor], torch.Tensor],
+    x: torch.Tensor,
+    size: list[Any],
+    align_corners: bool,
+    scales: list[float | None],
+) -> torch.Tensor:
+    """Taps outside the image are added to the edge's before they are rounded."""
+    for axis in (3, 2):
+        inputs, outputs, wide = x.shape[axis], size[axis - 2], torch.float64
+        steps = torch.arange(outputs, dtype=wide, device=x.device)[:, None]
+        if align_corners:
+            source = _ratio(x, inputs - 1, torch.sym_max(outputs - 1, 1), None, wide) * steps
+        else:
+            source = _ratio(x, inputs, outputs, scales[axis - 2], wide) * (steps + 0.5) - 0.5
+        source = source.clamp(min=0) if radius == 1 else source
+        source = torch.where(x.new_full((), inputs == outputs, dtype=torch.bool), steps, source)
+        low = source.float().floor().long().clamp(max=inputs - 1)
+        offsets = torch.arange(1 - radius, 1 + radius, device=x.device)
+        weights = kernel((offsets - (source - low).clamp(0, 1)).abs())
+        places = (low + offsets).clamp(0, inputs - 1)
+        is_same = places[:, :, None] == places[:, None]
+        sums = (weights[:, None] * is_same.tril()).sum(-1)
+        merged = sums.masked_fill(is_same.triu(1).any(-1), 0)
+        x = _in_fixed_point(_taps(x, axis, places), merged, sums.amax()).movedim(-1, axis)
+    return x
 
 
 def _antialiased(
@@ -49,9 +90,8 @@ def _antialiased(
     scales_w: float | None = None,
 ) -> torch.Tensor:
     """Filters each axis in turn with a kernel that is stretched by the factor of shrinking."""
-    if not x.is_floating_point():
-        raise NotImplementedError(_FIXED_POINT)
-    result = x.to(torch.promote_types(x.dtype, torch.float32))
+    dtype = torch.promote_types(x.dtype, torch.float32 if x.is_floating_point() else torch.float64)
+    result = x.to(dtype) if x.is_floating_point() else x
     for axis, outputs, given in ((-1, size[1], scales_w), (-2, size[0], scales_h)):
         inputs = x.shape[axis]
         if statically_known_true(inputs == outputs):
@@ -63,22 +103,22 @@ def _antialiased(
         else:
             scale = 1 / given if given else inputs / outputs
         stretch = torch.sym_max(scale, 1.0)
-        centres = (
-            torch.arange(outputs, dtype=result.dtype, device=x.device)[:, None] + 0.5
-        ) * scale
+        centres = (torch.arange(outputs, dtype=dtype, device=x.device)[:, None] + 0.5) * scale
         first = (centres - radius * stretch + 0.5).long().clamp(min=0)
         end = (centres + radius * stretch + 0.5).long().clamp(max=inputs)
         taps = first + torch.arange(2 * math.ceil(radius * stretch) + 1, device=x.device)
         weights = torch.where(taps < end, kernel(((taps - centres + 0.5) / stretch).abs()), 0)
         totals = weights.sum(1, keepdim=True)
-        values = aten._unsafe_index(result.movedim(axis, -1), [None] * (x.ndim - 1) + [taps])
-        terms = torch.where(taps < end, values * (weights / torch.where(totals == 0, 1, totals)), 0)
-        result = terms.sum(-1).movedim(-1, axis)
+        values, weights = _taps(result, axis, taps), weights / torch.where(totals == 0, 1, totals)
+        if x.is_floating_point():
+            result = torch.where(taps < end, values * weights, 0).sum(-1).movedim(-1, axis)
+        else:
+            result = _in_fixed_point(values, weights, weights.amax()).movedim(-1, axis)
     return result.to(x.dtype)
 
 
 decomposition(aten._upsample_bilinear2d_aa.default)(partial(_antialiased, 1, _triangle))
-decomposition(aten._upsample_bicubic2d_aa.default)(partial(_antialiased, 2, _cubic))
+decomposition(aten._upsample_bicubic2d_aa.default)(partial(_antialiased, 2, partial(_cubic, -0.5)))
 decomposition(aten._upsample_lanczos2d_aa.default)(partial(_antialiased, 3, _lanczos))
 
 
@@ -133,7 +173,7 @@ def _linear(
     x: torch.Tensor, size: list[Any], align_corners: bool, scales: list[float | None]
 ) -> torch.Tensor:
     if not x.is_floating_point():
-        raise NotImplementedError(_FIXED_POINT)
+        return _resized_bytes(1, _triangle, x, size, align_corners, scales)
     result = x.to(torch.promote_types(x.dtype, torch.float32))
     for axis in reversed(range(2, x.ndim)):
         inputs, outputs, dtype = x.shape[axis], size[axis - 2], result.dtype
@@ -154,15 +194,13 @@ def _linear(
     return result.to(x.dtype)
 
 
-def _bicubic(operator: Any, x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+def _bicubic(
+    x: torch.Tensor, size: list[Any], align_corners: bool, scales: list[float | None]
+) -> torch.Tensor:
     if not x.is_floating_point():
-        raise NotImplementedError(_FIXED_POINT)
-    in_torch: Any = torch_decomposition(operator)
-    return in_torch(x, *arguments)
-
-
-for _operator in (aten.upsample_bicubic2d.default, aten.upsample_bicubic2d.vec):
-    decomposition(_operator)(partial(_bicubic, _operator))
+        return _resized_bytes(2, partial(_cubic, -0.75), x, size, align_corners, scales)
+    in_torch: Any = torch_decomposition(aten.upsample_bicubic2d.default)
+    return in_torch(x, size, align_corners, *scales[:2])
 
 
 def _register(packet: Any, resize: Callable[..., torch.Tensor], options: int) -> None:
@@ -183,6 +221,7 @@ def _register(packet: Any, resize: Callable[..., torch.Tensor], options: int) ->
         return with_scales(x, size, *rest[:options], *factors)
 
 
+_register(aten.upsample_bicubic2d, _bicubic, 1)
 for _rank, _name in enumerate(("linear1d", "bilinear2d", "trilinear3d"), 1):
     _register(getattr(aten, f"upsample_{_name}"), _linear, 1)
     _register(getattr(aten, f"upsample_nearest{_rank}d"), partial(_nearest, exact=False), 0)

@@ -9,6 +9,7 @@ import torch
 from tvm import relax, tirx
 
 from ...runtime.tvm_machine import SEED
+from ..registry import Function
 from ._prelude import Tensor, Translator, aten, converter, decomposition, prims
 
 _DIGITS = {torch.float16: 11, torch.bfloat16: 8, torch.float32: 24, torch.float64: 53}
@@ -44,8 +45,8 @@ def _bits(shape: Any, device: torch.device) -> torch.Tensor:
     return folded(x, 31) & 2**63 - 1
 
 
-def _sampler(*operators: Any) -> Callable[[Callable[..., Any]], None]:
-    def register(rule: Callable[..., Any]) -> None:
+def sampler(*operators: Any) -> Callable[[Function], Function]:
+    def register(rule: Function) -> Function:
         def checked(*args: Any, generator: Any = None, **kwargs: Any) -> Any:
             if generator is not None:
                 raise NotImplementedError(
@@ -54,6 +55,7 @@ def _sampler(*operators: Any) -> Callable[[Callable[..., Any]], None]:
             return rule(*args, **kwargs)
 
         decomposition(*operators)(checked)
+        return rule
 
     return register
 
@@ -67,16 +69,16 @@ def _unit(like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return (wide * 2.0 ** -_DIGITS[dtype]).to(dtype)
 
 
-def _open_unit(like: torch.Tensor) -> torch.Tensor:
+def open_unit(like: torch.Tensor) -> torch.Tensor:
     """In (0, 1), so that its logarithm is finite and not 0."""
     return ((_bits(like.shape, like.device) >> 11).double() + 0.5) * 2.0**-52
 
 
-def _gaussian(like: torch.Tensor) -> torch.Tensor:
+def gaussian(like: torch.Tensor) -> torch.Tensor:
     if like.is_complex():
-        return torch.complex(*(_gaussian(like.real) * math.sqrt(0.5) for _ in range(2)))
+        return torch.complex(*(gaussian(like.real) * math.sqrt(0.5) for _ in range(2)))
     dtype = torch.promote_types(like.dtype, torch.float32)
-    radius = (-2 * _open_unit(like).to(dtype).log()).sqrt()
+    radius = (-2 * open_unit(like).to(dtype).log()).sqrt()
     return (radius * (_unit(like, dtype) * (2 * math.pi)).cos()).to(like.dtype)
 
 
@@ -97,35 +99,35 @@ def _made(operator: Any, draw: Callable[..., torch.Tensor], *args: Any, **kwargs
 
 for _packets, _draw in (
     ((aten.rand, aten.rand_like), lambda x: _unit(x, x.dtype)),
-    ((aten.randn, aten.randn_like), _gaussian),
+    ((aten.randn, aten.randn_like), gaussian),
     ((aten.randint, aten.randint_like), lambda x, *bounds: _whole(x, *(0, *bounds)[-2:])),
     ((aten.randperm,), lambda x: _bits(x.shape, x.device).argsort().to(x.dtype)),
 ):
     for _operator in (getattr(x, name) for x in _packets for name in x.overloads()):
         if not _operator._schema.is_mutable:
-            _sampler(_operator)(partial(_made, _operator, _draw))
+            sampler(_operator)(partial(_made, _operator, _draw))
 
-_sampler(getattr(aten.random, "from"))(_whole)
-_sampler(aten.random.to)(lambda x, high: _whole(x, 0, high))
+sampler(getattr(aten.random, "from"))(_whole)
+sampler(aten.random.to)(lambda x, high: _whole(x, 0, high))
 
 
-@_sampler(aten.uniform.default)
+@sampler(aten.uniform.default)
 def uniform(x: torch.Tensor, low: float = 0, high: float = 1) -> torch.Tensor:
     value = _unit(x, x.dtype) * (high - low) + (complex(low, low) if x.is_complex() else low)
     return value if x.is_complex() else value.masked_fill(value == high, low)
 
 
-@_sampler(aten.normal_functional.default)
+@sampler(aten.normal_functional.default)
 def normal_like(x: torch.Tensor, mean: float = 0, std: float = 1) -> torch.Tensor:
-    return _gaussian(x) * std + mean
+    return gaussian(x) * std + mean
 
 
-@_sampler(prims.normal.default)
+@sampler(prims.normal.default)
 def normal(shape: Any, *, mean: Any, std: float, dtype: Any, device: Any, **_: Any) -> torch.Tensor:
-    return _gaussian(torch.empty(shape, dtype=dtype, device=device)) * std + mean
+    return gaussian(torch.empty(shape, dtype=dtype, device=device)) * std + mean
 
 
-@_sampler(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor)
+@sampler(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor)
 def bernoulli(x: torch.Tensor, p: Any = None) -> torch.Tensor:
     p = x if p is None else p
     if isinstance(p, torch.Tensor):
@@ -133,20 +135,20 @@ def bernoulli(x: torch.Tensor, p: Any = None) -> torch.Tensor:
     return (_unit(x, torch.float64) < p).to(x.dtype)
 
 
-_sampler(aten.exponential.default)(lambda x, rate=1: (-_open_unit(x).log() / rate).to(x.dtype))
-_sampler(aten.geometric.default)(
-    lambda x, p: (_open_unit(x).log() / math.log1p(-p)).ceil().to(x.dtype)
+sampler(aten.exponential.default)(lambda x, rate=1: (-open_unit(x).log() / rate).to(x.dtype))
+sampler(aten.geometric.default)(
+    lambda x, p: (open_unit(x).log() / math.log1p(-p)).ceil().to(x.dtype)
 )
 
 
-@_sampler(aten.multinomial.default)
+@sampler(aten.multinomial.default)
 def multinomial(weights: torch.Tensor, count: Any, replacement: bool = False) -> torch.Tensor:
     is_valid = (weights.isfinite() & (weights >= 0)).all() & (weights > 0).any(-1).all()
     torch._assert_async(
         is_valid, "the probabilities hold inf, nan or a negative value, or add up to 0"
     )
     if not replacement and not (isinstance(count, int) and count == 1):
-        return (weights / -_open_unit(weights).log()).topk(count).indices  # A race of exponentials.
+        return (weights / -open_unit(weights).log()).topk(count).indices  # A race of exponentials.
     totals = weights.double().cumsum(-1)
     draws = _unit(weights.new_empty(*weights.shape[:-1], count), torch.float64) * totals[..., -1:]
     return torch.searchsorted(totals, draws, right=True)

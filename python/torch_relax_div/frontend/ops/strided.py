@@ -6,6 +6,8 @@ import torch
 from torch import fx
 
 from ...ir.scalar import maximum, product
+from ..pairs import Pair, from_parts, parts_of
+from ..registry import complex_converter
 from ._prelude import (
     Size,
     Tensor,
@@ -64,21 +66,26 @@ def _offsets(
     return lambda at: offset + sum(i * stride for i, stride in zip(at, strides))
 
 
+@complex_converter(aten.as_strided.default, prims.as_strided.default, aten.as_strided_copy.default)
 @converter(aten.as_strided.default, prims.as_strided.default, aten.as_strided_copy.default)
 def as_strided(
     t: Translator, x: Tensor, shape: list[Size], strides: list[Size], offset: Size | None
-) -> Tensor:
+) -> Any:
     source = t.node.args[0]
     assert isinstance(source, fx.Node)
     if offset is None:
         offset = t.symbols.value(source.meta["val"].storage_offset())
     owner = _storage_owner(source)
     order = _memory_order(t, owner.meta["val"])
-    if dtype_of(t.env[owner]) is not dtype_of(x):
+    if owner.meta["val"].dtype is not source.meta["val"].dtype:
         raise Unsupported("it reads the memory of a tensor of another dtype")
-    memory = t.reshape(t.permute(t.env[owner], order), [numel_of(t.env[owner])])
-    locate = _offsets(t, shape, strides, offset, numel_of(memory))
-    return t.generate("as_strided", shape, lambda at, flat: flat(locate(at)), memory)
+    if any(node.meta["val"].is_conj() or node.meta["val"].is_neg() for node in (owner, source)):
+        raise Unsupported("it reads the memory behind a lazy conjugate; call resolve_conj() first")
+    parts = [t.reshape(t.permute(y, order), [numel_of(y)]) for y in parts_of(t.env[owner])]
+    locate = _offsets(t, shape, strides, offset, numel_of(parts[0]))
+    return from_parts(
+        [t.generate("as_strided", shape, lambda at, flat: flat(locate(at)), y) for y in parts]
+    )
 
 
 @converter(aten.as_strided_scatter.default, prims.as_strided_scatter.default)
@@ -112,3 +119,13 @@ def resize(t: Translator, x: Tensor, shape: list[Size]) -> Tensor:
     ]
     present = [piece for piece in pieces if not is_empty(shape_of(piece))]
     return t.reshape(narrow(t, concatenate(t, present, 0), 0, 0, product(shape)), shape)
+
+
+complex_converter(aten.resize.default)(
+    lambda t, z, shape: Pair(*(resize(t, x, shape) for x in parts_of(z)))
+)
+complex_converter(aten.as_strided_scatter.default, prims.as_strided_scatter.default)(
+    lambda t, z, new, *view: Pair(
+        *(as_strided_scatter(t, *pair, *view) for pair in zip(parts_of(z), parts_of(new)))
+    )
+)

@@ -50,7 +50,11 @@ enum {
   TRD_FLOAT = 2,
   TRD_BFLOAT = 4,
   TRD_COMPLEX = 5,
-  TRD_BOOL = 6
+  TRD_BOOL = 6,
+  TRD_FLOAT8_E4M3FN = 10,
+  TRD_FLOAT8_E4M3FNUZ = 11,
+  TRD_FLOAT8_E5M2 = 12,
+  TRD_FLOAT8_E5M2FNUZ = 13
 }; /* Codes. */
 
 typedef struct {

@@ -5,11 +5,25 @@ static const struct {
   const char* name;
   uint8_t code, bits;
 } dtypes[] = {
-    {"float32", TRD_FLOAT, 32},   {"float64", TRD_FLOAT, 64},     {"float16", TRD_FLOAT, 16},
-    {"bfloat16", TRD_BFLOAT, 16}, {"bool", TRD_BOOL, 8},          {"int64", TRD_INT, 64},
-    {"int32", TRD_INT, 32},       {"int16", TRD_INT, 16},         {"int8", TRD_INT, 8},
-    {"uint64", TRD_UINT, 64},     {"uint32", TRD_UINT, 32},       {"uint16", TRD_UINT, 16},
-    {"uint8", TRD_UINT, 8},       {"complex64", TRD_COMPLEX, 64}, {"complex128", TRD_COMPLEX, 128},
+    {"float32", TRD_FLOAT, 32},
+    {"float64", TRD_FLOAT, 64},
+    {"float16", TRD_FLOAT, 16},
+    {"bfloat16", TRD_BFLOAT, 16},
+    {"bool", TRD_BOOL, 8},
+    {"int64", TRD_INT, 64},
+    {"int32", TRD_INT, 32},
+    {"int16", TRD_INT, 16},
+    {"int8", TRD_INT, 8},
+    {"uint64", TRD_UINT, 64},
+    {"uint32", TRD_UINT, 32},
+    {"uint16", TRD_UINT, 16},
+    {"uint8", TRD_UINT, 8},
+    {"complex64", TRD_COMPLEX, 64},
+    {"complex128", TRD_COMPLEX, 128},
+    {"float8_e4m3fn", TRD_FLOAT8_E4M3FN, 8},
+    {"float8_e4m3fnuz", TRD_FLOAT8_E4M3FNUZ, 8},
+    {"float8_e5m2", TRD_FLOAT8_E5M2, 8},
+    {"float8_e5m2fnuz", TRD_FLOAT8_E5M2FNUZ, 8},
 };
 
 int trd_dtype_named(const char* name, trd_dtype* dtype) {

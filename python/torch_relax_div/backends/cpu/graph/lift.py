@@ -22,6 +22,7 @@ from ..machine import Machine
 from .attention import attention
 from .builder import Graph
 from .convolutions import convolution
+from .fourier import fourier, suits_vectors
 from .joins import MOST_JOINED, concatenation
 from .nodes import Map, Node, Reduce, typical
 from .pooling import is_plain_pooling, max_pool
@@ -44,6 +45,7 @@ _NODES = {
     **dict.fromkeys(_POOLS, max_pool),
     f"relax.{NAMESPACE}.attention": attention,
     f"relax.{NAMESPACE}.recurrence": recurrence,
+    f"relax.{NAMESPACE}.fourier": fourier,
 }
 
 
@@ -79,6 +81,7 @@ KEPT: dict[str, Callable[..., Any]] = {
     "relax.reshape": Lowering.keep,
     "relax.floor_divide": _floor_divide,
     f"relax.{NAMESPACE}.recurrence": Lowering.keep,
+    f"relax.{NAMESPACE}.fourier": _keep_if(suits_vectors),
     "relax.concat": _keep_if(_is_plain_concatenation),
     **dict.fromkeys(_POOLS, _keep_if(is_plain_pooling)),
     **dict.fromkeys(CONTRACTIONS, _keep_product),

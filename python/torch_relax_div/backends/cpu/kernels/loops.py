@@ -35,7 +35,7 @@ from .nest import (
     vector_width,
     window_loops,
 )
-from .turns import find_turn
+from .turns import find_turn, has_short_rows, write_interleaved
 
 _CHUNK = 2048  # The elements of a long row that make one task.
 _ENOUGH_TASKS = 16
@@ -120,6 +120,8 @@ def _write_elementwise(
     body: Body = store
     if turn := find_turn(loops, built, lanes):
         loops, body = turn.loops, partial(turn.write, store, is_unrolled=cost < _SHORT_BODY)
+    elif not flags and has_short_rows(loops, built[0], lanes):
+        loops, body = loops[:-1], partial(write_interleaved, loops[-1], *built)
     parallel = parallel and kernel.takes_threads(product(extents) * cost // 2)
     _spatial_loops(kernel, loops, parallel, body, lanes)
 

@@ -9,12 +9,14 @@ from ....ir.code import buffer
 from ....ir.scalar import Scalar, maximum, product
 from ..graph.attention import Attention
 from ..graph.convolutions import Depthwise
+from ..graph.fourier import Fourier
 from ..graph.nodes import Contraction, Map, Node, Reduce, Source, is_anchor, same_size
 from ..graph.plan import Plan
 from ..graph.recurrence import Recurrence
 from ..machine import Machine, is_worth_threads
 from .attention import write_attention
 from .depthwise import write_depthwise
+from .fourier import write_fourier
 from .gemm import write_contraction
 from .kernel import Kernel, storage_dtype
 from .loops import analyse_reduction, write_flag, write_map, write_reduction
@@ -150,6 +152,8 @@ def _write_node(kernel: Kernel, node: Node, fixed: dict[int, Scalar], parallel: 
         write_contraction(kernel, node, anchor)
     elif isinstance(anchor, Attention):
         write_attention(kernel, anchor)
+    elif isinstance(anchor, Fourier):
+        write_fourier(kernel, anchor)
     elif isinstance(anchor, Recurrence):
         write_recurrence(kernel, anchor)
     elif isinstance(anchor, Reduce) and isinstance(anchor.algorithm, Depthwise):

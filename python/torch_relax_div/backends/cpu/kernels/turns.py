@@ -1,4 +1,8 @@
-"""Reads an operand that lies across the result's order in squares, where it would be gathered."""
+"""Shuffles for maps whose innermost loop does not suit vectors.
+
+An operand that lies across the result's order is read in squares, where it would be gathered. Rows
+of a few elements, such as complex numbers, are computed column by column, and then interleaved.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,8 +15,10 @@ from ....ir.function import collect, defined_variables, rewrite, substitute
 from ....ir.intrinsics import IF_THEN_ELSE
 from ....ir.scalar import Scalar, ceil_div, index, kind, minimum
 from ..graph.nodes import typical, variables
-from ..llvm.statements import transpose
+from ..llvm.statements import interleave, transpose
 from .nest import Loop, Vector, stride
+
+_SHORT_ROWS = 2, 3
 
 
 @dataclass(frozen=True)
@@ -72,3 +78,27 @@ def find_turn(loops: list[Loop], terms: Any, side: int) -> Turn | None:
             squares = Loop(loop.variable, ceil_div(loop.extent, side))
             return Turn([squares if x is loop else x for x in loops], loop, loads, terms, side)
     return None
+
+
+def has_short_rows(loops: list[Loop], target: Scalar, lanes: int) -> bool:
+    if len(loops) < 2 or not isinstance(count := loops[-1].extent, int) or count not in _SHORT_ROWS:
+        return False
+    strides = [stride(target.indices[0], loop.variable) for loop in loops[-2:]]
+    is_dense = all(isinstance(x, int) for x in strides) and strides == [count, 1]
+    return is_dense and typical(loops[-2].extent) >= lanes
+
+
+def write_interleaved(
+    row: Loop, target: Scalar, value: Scalar, vector: Vector, values: Any
+) -> None:
+    code, count, width = vector.code, row.extent, vector.width
+    columns = code.scratch([count * width], kind(value))
+    for n in range(count):
+        with vector.lanes() as lane:
+            element = substitute(value, values(lane) | {row.variable: index(n)})
+            code.store(columns, [n * width + lane], element)
+    code.emit(interleave(columns, count))
+    first = substitute(target.indices[0], values(index(0)) | {row.variable: index(0)})
+    taken = None if vector.count is None else vector.count * count
+    with Vector(code, count * width, count=taken).lanes() as lane:
+        code.store(target.source, [first + lane], load(columns, [lane]))

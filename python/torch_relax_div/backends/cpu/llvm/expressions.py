@@ -112,6 +112,11 @@ class Expressions(Builder):
             f"{opcode} {value} to {type_name(dtype, value.lanes)}", dtype, value.lanes
         )
 
+    def shuffle(self, a: Value, b: Value, order: list[int]) -> Value:
+        lanes = ", ".join(f"i32 {lane}" for lane in order)
+        text = f"shufflevector {a}, {b}, <{len(order)} x i32> <{lanes}>"
+        return self.instruction(text, a.dtype, len(order))
+
     def invert(self, value: Value) -> Value:
         return self.binary("xor", value, constant(-1, value.dtype))
 
@@ -153,7 +158,16 @@ class Expressions(Builder):
             )
         return self.call(name, [data, address, constant(1, "int32"), mask], None)
 
+    def _every_other(self, buffer: Any, first: Value) -> Value:
+        """Two loads that overlap by one, so that nothing past the last element is read."""
+        middle = self.binary("add", first, constant(self.lanes - 1, "int64"))
+        halves = (self.load(buffer, x._replace(step=1)) for x in (first, middle))
+        order = [2 * n + (2 * n >= self.lanes) for n in range(self.lanes)]
+        return self.shuffle(next(halves), next(halves), order)
+
     def load(self, buffer: Any, offset: Value) -> Value:
+        if offset.step == 2 and self.mask is None:
+            return self._every_other(buffer, offset.first)
         dtype, address = str(buffer.ty.dtype), self.address(buffer, offset)
         zero = Value("zeroinitializer", _stored(dtype), 1 if offset.is_uniform else self.lanes)
         if offset.is_uniform or (offset.step == 1 and self.mask is None):

@@ -21,7 +21,7 @@ from ..machine import Machine
 from .builder import Value, constant, type_name
 from .expressions import Expressions
 
-_PREFETCH, _TRANSPOSE = "prefetch", "transpose"
+_PREFETCH, _TRANSPOSE, _INTERLEAVE = "prefetch", "transpose", "interleave"
 
 
 def prefetch(source: Buffer, offset: Scalar, level: int = 2) -> Statement:
@@ -32,6 +32,11 @@ def prefetch(source: Buffer, offset: Scalar, level: int = 2) -> Statement:
 def transpose(square: Buffer, side: int) -> Statement:
     """In place, by shuffles of whole vectors."""
     return tirx.AttrStmt(0, _TRANSPOSE, side, tirx.Evaluate(load(square, [0])))
+
+
+def interleave(rows: Buffer, count: int) -> Statement:
+    """In place: the first element of each of that many rows, then the second, and so on."""
+    return tirx.AttrStmt(0, _INTERLEAVE, count, tirx.Evaluate(load(rows, [0])))
 
 
 def _shuffles(side: int) -> Iterator[tuple[int, list[list[int]]]]:
@@ -88,6 +93,8 @@ class _Statements(Expressions):
             self.call("llvm.prefetch.p0", [address, *(constant(n, "int32") for n in options)], None)
         elif isinstance(node, tirx.AttrStmt) and node.attr_key == _TRANSPOSE:
             self._transpose(node.body.value.source, static(node.value))
+        elif isinstance(node, tirx.AttrStmt) and node.attr_key == _INTERLEAVE:
+            self._interleave(node.body.value.source, static(node.value))
         elif not isinstance(node, tirx.Evaluate):
             raise NotImplementedError(f"no rule prints the statement {type(node).__name__}")
         elif isinstance(node.value, ir.StringImm):
@@ -102,11 +109,16 @@ class _Statements(Expressions):
             for row in (n for n in range(side) if not n & distance):
                 a, b = rows[row], rows[row + distance]
                 for place, mask in zip((row, row + distance), masks):
-                    lanes = ", ".join(f"i32 {lane}" for lane in mask)
-                    text = f"shufflevector {a}, {b}, <{side} x i32> <{lanes}>"
-                    rows[place] = self.instruction(text, a.dtype, side)
+                    rows[place] = self.shuffle(a, b, mask)
         for start, value in zip(starts, rows):
             self.store(square, start, value)
+        self.lanes = 1
+
+    def _interleave(self, rows: Buffer, count: int) -> None:
+        self.lanes, start = static(rows.ty.shape[0]), Value("0", "int64", step=1)
+        order = [n % count * (self.lanes // count) + n // count for n in range(self.lanes)]
+        whole = self.load(rows, start)
+        self.store(rows, start, self.shuffle(whole, whole, order))
         self.lanes = 1
 
     def _condition(self, node: Any) -> None:

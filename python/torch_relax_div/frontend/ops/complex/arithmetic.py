@@ -34,16 +34,14 @@ def subtract(x: Any, y: Any, alpha: Any = 1) -> torch.Tensor:
     return torch.complex(a - c, b - d)
 
 
-def times(multiply: Callable[..., Any], a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
-    """The parts of `(a + bi) (c + di)`. `b` is None for a real operand."""
-    if b is None:
-        return multiply(a, c), multiply(a, d)
+def _times(multiply: Callable[..., Any], a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
+    """The parts of `(a + bi) (c + di)`."""
     return multiply(a, c) - multiply(b, d), multiply(a, d) + multiply(b, c)
 
 
 @complex_decomposition(aten.mul.Tensor, aten.mul.Scalar, prims.mul.default)
 def multiply(x: Any, y: Any) -> torch.Tensor:
-    return torch.complex(*times(torch.mul, *promoted(x, y)))
+    return torch.complex(*_times(torch.mul, *promoted(x, y)))
 
 
 @complex_decomposition(aten.div.Tensor, aten.div.Scalar, prims.div.default)
@@ -78,7 +76,7 @@ complex_decomposition(aten.isinf.default)(lambda z: prims.real(z).isinf() | prim
 
 
 def _bilinear(operator: Any, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    return torch.complex(*times(operator, *parts(x), *parts(y)))
+    return torch.complex(*_times(operator, *parts(x), *parts(y)))
 
 
 for _operator in (aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default):

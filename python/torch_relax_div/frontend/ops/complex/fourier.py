@@ -1,6 +1,6 @@
 """Discrete Fourier transforms.
 
-A fixed length with small factors is a few matrix products. Any other takes Bluestein's chirp.
+A fixed length with small factors is an operator of its own. Any other takes Bluestein's chirp.
 """
 
 import math
@@ -11,55 +11,34 @@ import torch
 from tvm import tirx
 
 from ....ir.function import LaneCode
+from ....ir.number import Number
 from ....ir.scalar import index, literal, product, select
+from ....primitives.fourier import LARGEST_RADIX, factors, transform
 from ...pairs import Pair, parts_of
-from ...registry import complex_converter, complex_decomposition
+from ...registry import complex_converter, complex_decomposition, converter
 from .._prelude import Scalar, Size, Translator, Unsupported, aten, dtype_of, shape_of
-from ..matrices.numbers import Array, Number
-from .arithmetic import times
+from ..matrices.numbers import Array
 from .structure import parts
 
-_LARGEST_RADIX = 64
-_USUAL_RADIX = 32
+torch.library.define(
+    "torch_relax_div::fourier", "(Tensor[] parts, int sign, int kept) -> (Tensor, Tensor)"
+)
+torch.library.register_fake("torch_relax_div::fourier")(
+    lambda z, _, kept: tuple(z[0].new_empty(*z[0].shape[:-1], kept) for _ in range(2))
+)
+converter(torch.ops.torch_relax_div.fourier.default)(transform)
 
 
 def _is_smooth(length: Any) -> bool:
-    if not isinstance(length, int):
-        return False
-    for factor in range(2, _LARGEST_RADIX + 1):
-        while length % factor == 0:
-            length //= factor
-    return length == 1
-
-
-def _radix(length: int) -> int:
-    """Equal stages take the least work."""
-    stages = math.ceil(math.log(length, _USUAL_RADIX) - 1e-9)
-    factors = [n for n in range(2, _LARGEST_RADIX + 1) if length % n == 0]
-    return min(factors, key=lambda n: abs(math.log(n) - math.log(length) / stages))
-
-
-def _roots(rows: int, columns: int, length: int, sign: int, like: torch.Tensor) -> list[Any]:
-    steps = (torch.arange(n, device=like.device) for n in (rows, columns))
-    turns = (torch.outer(*steps) % length).double() * (sign * 2 * math.pi / length)
-    return [x.to(like.dtype) for x in (turns.cos(), turns.sin())]
+    return isinstance(length, int) and factors(length, range(2, LARGEST_RADIX + 1)) is not None
 
 
 def _transform(real: Any, imag: Any, sign: int, kept: Any) -> tuple[Any, Any]:
     """The first `kept` frequencies along the last axis. `imag` is None for a real signal."""
-    length = real.shape[-1]
-    if not _is_smooth(length):
-        z = torch.complex(real, torch.zeros_like(real) if imag is None else imag)
-        return parts(aten._fft_c2c(z, [z.ndim - 1], 0, sign < 0).narrow(-1, 0, kept))
-    if length <= _USUAL_RADIX or (radix := _radix(length)) == length:
-        return times(torch.matmul, real, imag, *_roots(length, kept, length, sign, real))
-    rest = length // radix
-    real, imag = (x if x is None else x.unflatten(-1, (radix, rest)).mT for x in (real, imag))
-    real, imag = _transform(real, imag, sign, radix)
-    real, imag = times(torch.mul, real, imag, *_roots(rest, radix, length, sign, real))
-    results = _transform(real.mT, imag.mT, sign, -(-kept // radix))
-    real, imag = (x.mT.flatten(-2)[..., :kept] for x in results)
-    return real, imag
+    if _is_smooth(real.shape[-1]):
+        return torch.ops.torch_relax_div.fourier([real, imag][: 1 + (imag is not None)], sign, kept)
+    z = torch.complex(real, torch.zeros_like(real) if imag is None else imag)
+    return parts(aten._fft_c2c(z, [z.ndim - 1], 0, sign < 0).narrow(-1, 0, kept))
 
 
 def _along(dim: int, real: Any, imag: Any, sign: int, kept: Any = None) -> tuple[Any, Any]:

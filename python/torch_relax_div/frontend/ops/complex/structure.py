@@ -56,11 +56,19 @@ def copy(target: torch.Tensor, source: torch.Tensor, _non_blocking: bool = False
     return source.to(target.dtype).expand(target.shape)
 
 
+def _scattered_products(z: torch.Tensor, dim: int, index: torch.Tensor, given: Any) -> torch.Tensor:
+    wide = z.to(torch.complex128)
+    factors = given.to(wide.dtype) if torch.is_tensor(given) else wide.new_full(index.shape, given)
+    lengths = wide.abs().scatter_reduce(dim, index, factors.abs(), "prod")
+    products = torch.polar(lengths, wide.angle().scatter_add(dim, index, factors.angle()))
+    return torch.where(torch.zeros_like(z.real).scatter(dim, index, 1) > 0, products.to(z.dtype), z)
+
+
 def _on_each_part(operator: Any, *args: Any, **kwargs: Any) -> Any:
     first, *_ = pytree.tree_leaves(operator(*args, **kwargs))
     given = schema_arguments(operator, args, kwargs)
-    if given.get("reduce"):
-        raise NotImplementedError("complex numbers are scattered only by replacing or adding")
+    if given.get("reduce") == "multiply":
+        return _scattered_products(*args)
 
     def part(number: int, name: str, value: Any) -> Any:
         if isinstance(value, torch.dtype):

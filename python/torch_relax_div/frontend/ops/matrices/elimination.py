@@ -6,19 +6,24 @@ import torch
 from tvm import tirx
 
 from ....ir.code import Code
+from ....ir.number import Number
 from ....ir.scalar import index, minimum, negate, select
 from ...registry import matrix_converter
 from .._prelude import Refused, Scalar, Translator, Unsupported, aten, decomposition
-from .numbers import Array, Number, copy, expanded, for_each_matrix, identity_like, sizes
+from .numbers import Array, copy, expanded, for_each_matrix, identity_like, sizes
 
 
-def _whole(value: Scalar) -> Number:
+def whole(value: Scalar) -> Number:
     return Number(index(value).astype("int32"))
 
 
-def _note_failure(code: Code, info: Array, has_failed: Scalar, step: Scalar) -> None:
+def pivot_size(x: Number) -> Scalar:
+    return tirx.abs(x.real) if x.imag is None else tirx.abs(x.real) + tirx.abs(x.imag)
+
+
+def note_failure(code: Code, info: Array, has_failed: Scalar, step: Scalar) -> None:
     with code.when(has_failed & info[()].real.equal(0)):
-        info[()] = _whole(step + 1)
+        info[()] = whole(step + 1)
 
 
 @matrix_converter(aten._linalg_check_errors.default)
@@ -40,20 +45,20 @@ def lu_factor(t: Translator, matrix: Any, pivots: bool, checks: bool) -> Any:
     *batch, rows, columns = sizes(matrix)
 
     def write(code: Code, source: Array, a: Array, swaps: Array, info: Array) -> None:
-        def size(x: Number) -> Scalar:
-            return tirx.abs(x.real) if x.imag is None else tirx.abs(x.real) + tirx.abs(x.imag)
-
         copy(code, a, source, rows, columns)
-        info[()] = _whole(0)
+        info[()] = whole(0)
         with code.loop(minimum(rows, columns)) as k:
-            best, largest = code.cell(k), code.cell(size(a[k, k]))
-            with code.loop(rows - k) as n, code.when((found := size(a[k + n, k])) > largest.value):
+            best, largest = code.cell(k), code.cell(pivot_size(a[k, k]))
+            with (
+                code.loop(rows - k) as n,
+                code.when((found := pivot_size(a[k + n, k])) > largest.value),
+            ):
                 best.set(k + n)
                 largest.set(found)
-            swaps[k], other = _whole(best.value + 1), code.bind(best.value)
+            swaps[k], other = whole(best.value + 1), code.bind(best.value)
             with code.when(other > k), code.loop(columns) as j:
                 a[k, j], a[other, j] = a[other, j], a[k, j]
-            _note_failure(code, info, largest.value <= 0, k)
+            note_failure(code, info, largest.value <= 0, k)
             with code.when(negate(largest.value <= 0)), code.loop(rows - k - 1) as n:
                 a[k + 1 + n, k] = factor = (a[k + 1 + n, k] / a[k, k]).bound(code)
                 with code.loop(columns - k - 1) as j:
@@ -75,13 +80,13 @@ def cholesky(t: Translator, matrix: Any, is_upper: bool, checks: bool) -> Any:
     def write(code: Code, source: Array, a: Array, info: Array) -> None:
         with code.grid([rows, rows]) as (i, j):
             a[at(i, j)] = source[at(i, j)].where(j <= i, a.number(0))
-        info[()] = _whole(0)
+        info[()] = whole(0)
         with code.loop(rows) as j, code.loop(rows - j) as n, code.when(info[()].real.equal(0)):
             (rest := a.cell())[()] = a[at(j + n, j)]
             with code.loop(j) as k:
                 rest[()] -= a[at(j + n, k)] * a[at(j, k)].conjugate()
             left = rest[()]
-            _note_failure(code, info, n.equal(0) & negate(left.real > 0), j)
+            note_failure(code, info, n.equal(0) & negate(left.real > 0), j)
             root = Number(select(left.real > 0, tirx.sqrt(left.real), left.real))
             a[at(j + n, j)] = root.where(n.equal(0), left / Number(a[at(j, j)].real))
 
@@ -154,7 +159,7 @@ def row_order(t: Translator, swaps: Any, rows: Any) -> Any:
 
     def write(code: Code, given: Array, order: Array) -> None:
         with code.loop(rows) as i:
-            order[i] = _whole(i)
+            order[i] = whole(i)
         with code.loop(count) as i:
             other = code.bind(tirx.max(minimum(given[i].real.astype("int64"), rows) - 1, 0))
             order[i], order[other] = order[other], order[i]
@@ -242,5 +247,5 @@ def cholesky_solve(b: torch.Tensor, factor: torch.Tensor, upper: bool = False) -
 
 @decomposition(aten.cholesky_inverse.default)
 def cholesky_inverse(factor: torch.Tensor, upper: bool = False) -> torch.Tensor:
-    _checked((factor.diagonal(0, -2, -1) == 0).sum(-1), "inverse of a factor", True)
+    _checked((factor.diagonal(0, -2, -1) == 0).sum(-1).int(), "inverse of a factor", True)
     return cholesky_solve(identity_like(factor), factor, upper)

@@ -6,10 +6,11 @@ import torch
 from tvm import tirx
 
 from ....ir.code import Code
+from ....ir.number import Number
 from ....ir.scalar import copy_sign, index, libm, minimum, negate
 from ...registry import matrix_converter
 from .._prelude import Scalar, Size, Translator, Unsupported, aten, decomposition
-from .numbers import Array, Number, copy, for_each_matrix, identity_like, sizes
+from .numbers import Array, copy, for_each_matrix, identity_like, sizes
 
 
 def _reflect(

@@ -7,10 +7,11 @@ import torch
 from tvm import tirx
 
 from ....ir.code import Code
+from ....ir.number import Number
 from ....ir.scalar import copy_sign, libm, like
 from ...registry import matrix_converter
 from .._prelude import Translator, aten, decomposition
-from .numbers import Array, Number, copy, for_each_matrix, identity_like, sizes
+from .numbers import Array, copy, for_each_matrix, identity_like, sizes
 
 _MOST_SWEEPS = 60  # Ten are usual.
 _TOLERANCE = 2.0**-49  # Of the cosine between two rows.
@@ -141,13 +142,9 @@ def exponential(a: torch.Tensor) -> torch.Tensor:
         power = identity_like(small) + small @ power * (1 / degree)
 
     def square(x: torch.Tensor, left: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        z = torch.view_as_complex(x) if a.is_complex() else x
-        z = torch.where(left > 0, z @ z, z)
-        return torch.view_as_real(z).clone() if a.is_complex() else z, left - 1
+        return torch.where(left > 0, x @ x, x), left - 1
 
-    start = torch.view_as_real(power).clone() if a.is_complex() else power, halvings
     power, _ = torch.ops.higher_order.while_loop(
-        lambda _, left: (left > 0).any(), square, start, ()
+        lambda _, left: (left > 0).any(), square, (power, halvings), ()
     )
-    power = torch.view_as_complex(power) if a.is_complex() else power
     return torch.where(norm.isfinite(), power, math.nan).to(a.dtype)
