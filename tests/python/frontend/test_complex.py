@@ -124,6 +124,14 @@ def test_a_spectrogram_and_back():
     check(program, torch.randn(2, 320))
 
 
+def test_a_spectrogram_of_any_length():
+    def program(x):
+        return torch.stft(x, 32, 8, window=torch.hann_window(32), return_complex=True)
+
+    run = trd.compile(program, (torch.randn(2, 90),), dynamic_shapes=[{1: Dim.AUTO}])
+    assert_like_eager(run, program, [torch.randn(2, 133)])
+
+
 @pytest.mark.parametrize("length", [77, 96, 130, 512])
 def test_many_transforms_at_once(length):
     def program(x):

@@ -97,3 +97,7 @@ def test_a_deformable_convolution():
         ]
 
     check(program, torch.randn(2, 4, 7, 6), torch.randn(2, 24, 4, 4) * 2, torch.rand(2, 12, 4, 4))
+
+
+def test_vmap():
+    check(torch.vmap(lambda row: row.flip(0) * row.sum()), torch.randn(3, 4))

@@ -158,14 +158,15 @@ class Draw:
 
     def g(self, name=None):
         wide = "double" if self.value.dtype is torch.float64 else "float"
-        return f"{name or self.name}.{wide}().nan_to_num().clamp(-1e4, 1e4)"
+        return f"{name or self.name}.{wide}().nan_to_num(0, 9, -9).clamp(-1e4, 1e4)"
 
     def z(self):
-        return f"torch.complex({self.g(self.same())}, {self.g()}.roll(1))"
+        return f"(lambda a: torch.complex(a, a.roll(1)))({self.g(self.same())})"
 
     def square(self):
         """Positive-definite, and far from singular."""
-        rows = f"{self.g()}[..., :9, :].tanh()"
+        is_small = self.value.ndim > 1 and self.value.shape[-2] <= 20
+        rows = f"{self.g()}.tanh()" if is_small else None
         return f"(lambda a: a @ a.mT / (a.shape[-1] + 1) + torch.eye(a.shape[-2]))({rows})"
 
     def regions(self):

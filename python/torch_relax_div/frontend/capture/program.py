@@ -11,16 +11,17 @@ from unittest.mock import patch
 import sympy
 import torch
 from torch import fx
+from torch._functorch.predispatch import _vmap_increment_nesting
 from torch._guards import detect_fake_mode, tracing
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from ...errors import TranslationError
+from ...errors import Refusal, TranslationError, UnsupportedOperatorError
 from .guards import saved_guards, user_inputs
 from .private_writes import is_hidden_view, without_private_writes
 from .probe import call_nodes, recorded, with_eager_dtypes
@@ -160,11 +161,9 @@ def _recorded_default_dtype(graph_module: fx.GraphModule) -> torch.dtype:
 
 
 def _is_functional(graph_module: fx.GraphModule) -> bool:
-    """An autocast region counts as an effect: its casts are not in the graph yet."""
-    return not any(
-        mutates(node) or node.target is torch.ops.higher_order.wrap_with_autocast
-        for node in call_nodes(graph_module)
-    )
+    """Autocast and `vmap` count as effects: their casts and axes are not in the graph yet."""
+    regions = torch.ops.higher_order.wrap_with_autocast, _vmap_increment_nesting
+    return not any(mutates(node) or node.target in regions for node in call_nodes(graph_module))
 
 
 def _is_subclass(fake: Any) -> bool:
@@ -202,6 +201,12 @@ def _functionalised(exported: ExportedProgram) -> ExportedProgram:
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch warns itself.
         try:
             return exported.run_decompositions(_hidden_effects(exported.graph_module))
+        except GuardOnDataDependentSymNode as error:
+            reason = (
+                f"torch cannot trace it again, as that needs {error.cond}, which the data decides"
+            )
+            refusal = Refusal("a program that writes in place", reason, "its graph", "")
+            raise UnsupportedOperatorError([refusal]) from error
         except AssertionError as error:
             if "expected compiled_fn" not in str(error):
                 raise

@@ -15,7 +15,7 @@ from ....ir.number import Number
 from ....ir.scalar import index, literal, product, select
 from ....primitives.fourier import LARGEST_RADIX, factors, transform
 from ...pairs import Pair, parts_of
-from ...registry import complex_converter, complex_decomposition, converter
+from ...registry import complex_converter, complex_decomposition, converter, decomposition
 from .._prelude import Scalar, Size, Translator, Unsupported, aten, dtype_of, shape_of
 from ..matrices.numbers import Array
 from .structure import parts
@@ -88,6 +88,24 @@ def complex_to_real(z: Any, dims: list[int], normalization: int, length: Any) ->
     imag = torch.where(2 * steps < length, imag, -imag).masked_fill(steps * 2 % length == 0, 0)
     x = _transform(real, imag, 1, length)[0].movedim(-1, dims[-1])
     return _normalised(x, [x.shape[dim] for dim in dims], normalization)
+
+
+@decomposition(aten.stft.default)
+def short_time(
+    x: Any, size: int, hop: Any = None, width: Any = None, window: Any = None,
+    is_normalised: bool = False, is_half: Any = None, is_complex: Any = None,
+    follows_window: Any = None,
+) -> torch.Tensor:  # fmt: skip
+    """Torch's own transposes in place, which newer versions cannot trace at a dynamic length."""
+    width, pad = width or size, torch.nn.functional.pad
+    window = x.new_ones(width) if window is None else window
+    x = pad(x, [(size - width) // 2] * 2) if follows_window else x
+    frames = x.unfold(-1, size, hop or size // 4)
+    frames = frames * pad(window, [(size - width) // 2, (size - width + 1) // 2])
+    of_frames = torch.fft.fft if frames.is_complex() or is_half is False else torch.fft.rfft
+    spectrum = of_frames(frames, norm="ortho" if is_normalised else None).mT
+    is_complex = frames.is_complex() if is_complex is None else is_complex
+    return spectrum if is_complex else torch.view_as_real(spectrum)
 
 
 def _root(code: LaneCode, numerator: Scalar, denominator: Size) -> Number:
