@@ -90,5 +90,7 @@ class EntryPoint:
 
 def _lies_in(framework: Any, result: Any, target: Any, passed: Any) -> bool:
     """Whether the function has written to the target itself."""
+    if result is target:
+        return True
     is_there = target is passed and framework.address(result) == framework.address(target)
     return is_there and framework.is_passable(target)

@@ -80,5 +80,6 @@ class Library:
 
     def _tensor(self, passed: list[Any], memory: Any, dtype: str, shape: tuple[int, ...]) -> Any:
         if isinstance(memory, int):
-            return passed[memory].reshape(shape)
+            x = passed[memory]
+            return x if x.shape == shape else x.reshape(shape)
         return self.framework.from_bytes(memory, dtype, shape)

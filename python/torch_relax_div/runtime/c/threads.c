@@ -21,6 +21,7 @@
 #define VISITS 4       /* The queues that a helper looks at. */
 #define SPINS 256
 #define AWAKE_NANOSECONDS 1000000
+#define publish(place, value) atomic_store_explicit(place, value, memory_order_release)
 
 typedef struct {
   _Alignas(128) atomic_uint value; /* No two share a cache line. */
@@ -124,10 +125,11 @@ static void help(void* argument) {
 static int lead(crew* team, int size, trd_task task, void* closure) {
   team->task = task;
   team->closure = closure;
-  team->size = size;
-  team->status = 0;
-  team->unfinished.value = queue_count(team) * PARTS;
-  for (int queue = 0; queue < queue_count(team); queue++) team->queues[queue].value = PARTS;
+  publish(&team->size, size); /* Sequential stores would each wait for a helper's cache line. */
+  publish(&team->status, 0);
+  publish(&team->unfinished.value, queue_count(team) * PARTS);
+  for (int queue = 0; queue < queue_count(team); queue++)
+    publish(&team->queues[queue].value, PARTS);
   team->turn.value++;
   wake(&team->turn);
   work(team, 0, MOST_QUEUES);
