@@ -75,6 +75,17 @@ def _exp(x: Scalar) -> Scalar:
     return select(is_zero, 0, share(rest + 1) * _power_of_two(half) * _power_of_two(n - half))
 
 
+def softmax_weight(x: Scalar) -> Scalar:
+    """`exp` of what is not positive. As in eager's attention, a subnormal result may be 0."""
+
+    def build() -> Scalar:
+        n, rest = _reduce_by_log2(share(select((own := share(x)) < -88, -88, own)))
+        scale = share(_power_of_two(n))
+        return scale * rest + scale
+
+    return scope(build)
+
+
 def _tanh(x: Scalar) -> Scalar:
     grown = _expm1(_at_most(share(tirx.abs(x)), 10) * 2)
     return copy_sign(grown / (grown + 2), x)
@@ -134,8 +145,12 @@ def _small_to_float64(x: Scalar) -> Scalar:
 def to_float(dtype: str, x: Scalar) -> Scalar:
     """Of an int64."""
     is_small = (x + like(x, 2**50)).astype("uint64") < literal(2**51, "uint64")
-    return _if_every_lane(
+    wide = _if_every_lane(
         is_small, lambda: _small_to_float64(x).astype(dtype), _native(x.astype(dtype))
+    )
+    low = share(x.astype("int32"))
+    return _if_every_lane(
+        (low >> 31).equal((x >> 32).astype("int32")), lambda: low.astype(dtype), wide
     )
 
 

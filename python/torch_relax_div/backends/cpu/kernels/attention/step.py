@@ -6,6 +6,7 @@ from tvm import tirx
 
 from .....ir.code import Buffer, load
 from .....ir.scalar import Scalar, ceil_div, literal, select
+from ...llvm.vector_math import softmax_weight
 from ..nest import Vector, across_lanes, cover
 from .task import NO_SCORE, ZERO, Task
 
@@ -83,7 +84,7 @@ class Step(Task):
         code.store(self.tops, [row], highest := code.bind(across_lanes(code, tops, tirx.Max)))
         top = code.bind(select(highest > NO_SCORE, highest, 0))
         with code.loop(vectors) as run, Vector(code, lanes).lanes() as lane:
-            weight = code.bind(tirx.exp(load(scores, [first + run * lanes + lane]) - top))
+            weight = code.bind(softmax_weight(load(scores, [first + run * lanes + lane]) - top))
             code.store(scores, [first + run * lanes + lane], weight)
             code.store(totals, [lane], load(totals, [lane]) + weight)
         decay, total = code.bind(tirx.exp(earlier - top)), across_lanes(code, totals, tirx.Add)

@@ -8,6 +8,7 @@ from .....ir.code import Buffer, load
 from .....ir.scalar import Scalar, Size, ceil_div, index, literal, select
 from ...graph.nodes import Node
 from ...llvm.statements import free_registers
+from ...llvm.vector_math import softmax_weight
 from ..nest import Vector, cover
 from .task import NO_SCORE, ZERO, Task
 
@@ -127,7 +128,9 @@ class Tiles(Task):
             code.store(self.tops, row, highest)
             code.store(total, [lane], ZERO)
         with code.loop(count) as key, self._rows_of_a_tile() as lane:
-            weight = code.bind(tirx.exp(load(scores, [key * height + lane]) - load(top, [lane])))
+            weight = code.bind(
+                softmax_weight(load(scores, [key * height + lane]) - load(top, [lane]))
+            )
             code.store(scores, [key * height + lane], weight)
             code.store(total, [lane], load(total, [lane]) + weight)
         with self._rows_of_a_tile() as lane:
