@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.nn.attention.flex_attention import flex_attention
 
 import torch_relax_div as trd
 from support.planted_faults import AttentionScale, SwappedGelu, masked
@@ -69,6 +70,21 @@ def test_another_order_of_summing_passes_and_a_lost_term_does_not(dtype):
     reference = Reference(lambda: x @ weight)
     assert not reference.differences(x.flip(1) @ weight.flip(0))
     assert reference.differences(x[:, 1:] @ weight[1:])
+
+
+WIDELY_BOUNDED = {
+    "a transform": torch.fft.fft,
+    "a complex quotient": lambda x: torch.complex(x, x.flip(0)) / (x + 2j),
+    "flex_attention": lambda x: flex_attention(*[x.view(1, 2, 8, 16)] * 3),
+}
+
+
+@pytest.mark.parametrize("name", WIDELY_BOUNDED)
+def test_the_wider_bounds_catch_a_small_error(name):
+    x = torch.randn(256)
+    reference = Reference(partial(WIDELY_BOUNDED[name], x))
+    assert not reference.differences(reference.expected * (1 + 2e-7))
+    assert reference.differences(reference.expected * (1 + 1e-4))
 
 
 def test_float64_does_not_pass_with_the_precision_of_float32():

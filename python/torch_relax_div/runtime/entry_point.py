@@ -42,7 +42,8 @@ class EntryPoint:
         with state.lock if self.state or self._written else nullcontext():
             held = [state.tensors[name] for name in self.state]
             arguments, targets = [*inputs, *held], [*given, *held]
-            self._check_writable(given, state)
+            if self._written:
+                self._check_writable(given, state)
             flag = state.trusted_flag() if library.takes_flag else None
             try:
                 results = library(arguments, self.function, flag)
@@ -54,6 +55,8 @@ class EntryPoint:
                 raise ValueError(f"{error}; got {', '.join(shapes)}") from None
             for position in self.complex:
                 results[position] = framework.as_complex(results[position])
+            if not self._written:
+                return self.rebuild(iter(unaliased(framework, results, arguments)))
             count = len(results) - len(self._written)
             pending = [
                 (position, value)
@@ -66,8 +69,7 @@ class EntryPoint:
             for (position, _), value in zip(pending, results[count:]):
                 framework.write(targets[position], value)
                 state.doubt(self._names[position : position + (position >= len(inputs))])
-            if self._written:
-                framework.mark_written([given[n] for n in self._written if n < len(given)])
+            framework.mark_written([given[n] for n in self._written if n < len(given)])
         return self.rebuild(iter(results[:count]))
 
     def _check_writable(self, given: list[Any], state: State) -> None:

@@ -85,7 +85,7 @@ class Signature:
                 f"({', '.join(self.positional)}), got {len(args)}"
             )
         named = dict(zip(self.positional, args))
-        if twice := named.keys() & kwargs.keys():
+        if kwargs and (twice := named.keys() & kwargs.keys()):
             raise TypeError(f"got multiple values for argument {min(twice)}")
         leaves = {}
         for name, value in (named | kwargs).items():

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -56,8 +57,11 @@ def as_tensor(x: Any) -> torch.Tensor:
     return torch.from_numpy(x)
 
 
+_dtype_name = cache(lambda dtype: str(dtype).removeprefix("torch."))
+
+
 def dtype_name(x: torch.Tensor) -> str:
-    return str(x.dtype).removeprefix("torch.")
+    return _dtype_name(x.dtype)
 
 
 def device_of(x: torch.Tensor) -> torch.device:
@@ -92,7 +96,8 @@ def as_complex(x: torch.Tensor) -> torch.Tensor:
 def from_bytes(data: Any, dtype: str, shape: Sequence[int]) -> torch.Tensor:
     if 0 in shape:
         return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-    return torch.frombuffer(data, dtype=getattr(torch, dtype)).resize_(shape)
+    flat = torch.frombuffer(data, dtype=getattr(torch, dtype))
+    return flat if flat.shape == shape else flat.resize_(shape)
 
 
 def from_stored(x: Stored, device: torch.device) -> torch.Tensor:

@@ -31,7 +31,7 @@ def polar(size: torch.Tensor, turn: torch.Tensor) -> torch.Tensor:
 
 @complex_decomposition(aten.sgn.default)
 def direction(z: torch.Tensor) -> torch.Tensor:
-    return torch.where(z == 0, 0, z / z.abs())
+    return torch.complex(*(torch.where(z == 0, 0, x / z.abs()) for x in parts(z)))
 
 
 def _require_moderate(name: str, *values: torch.Tensor) -> None:
