@@ -96,10 +96,11 @@ def _call(function, inputs):
 
 
 def _reference(function, inputs):
+    """None for the transform of an empty batch, which only older versions of torch fail on."""
     try:
         return Reference(partial(_call, function, inputs))
     except Exception as error:
-        return error
+        return None if "MKL FFT error" in str(error) else error
 
 
 def _is_clear(error):
@@ -116,6 +117,8 @@ def _summary(error):
 
 
 def _judge_call(run, inputs, reference):
+    if reference is None:
+        return "left out", ""
     try:
         actual = _call(run, inputs)
     except Exception as error:

@@ -24,9 +24,9 @@ from .builder import Graph
 from .convolutions import convolution
 from .fourier import fourier, suits_vectors
 from .joins import MOST_JOINED, concatenation
-from .nodes import Map, Node, Reduce, typical
+from .nodes import Map, Node, Reader, Reduce, typical
 from .pooling import is_plain_pooling, max_pool
-from .products import ACCUMULATORS, matmul
+from .products import ACCUMULATORS, broadcast, matmul
 from .recurrence import recurrence
 from .stages import Stage, stages
 
@@ -39,9 +39,24 @@ CONTRACTIONS: dict[str, Callable[..., Node | None]] = {
     "relax.nn.conv2d": convolution,
     "relax.nn.conv3d": convolution,
 }
+
+
+def _floor_divide(
+    graph: Graph, a: Node, b: Node, _attrs: Any, shape: list[Size], dtype: str
+) -> Any:
+    """It is no kernel before this, since only our own printer knows its vector test."""
+
+    def element(reader: Reader, at: list[Any]) -> Any:
+        operands = (reader.read(x, broadcast(at, x.shape)) for x in (a, b))
+        return floor_quotient(next(operands), next(operands), floor_divide_stepwise)
+
+    return graph.add(Map("floor_divide", shape, dtype, element))
+
+
 _POOLS = [f"relax.nn.max_pool{rank}d" for rank in (1, 2, 3)]
 _NODES = {
     **CONTRACTIONS,
+    "relax.floor_divide": _floor_divide,
     **dict.fromkeys(_POOLS, max_pool),
     f"relax.{NAMESPACE}.attention": attention,
     f"relax.{NAMESPACE}.recurrence": recurrence,
@@ -53,14 +68,6 @@ def _keep_product(e: Lowering, call: Any, *operands: Any) -> Any:
     """A narrow one comes back here once it is widened."""
     dtypes = {str(x.ty.dtype) for x in (call, *operands)}
     return e.keep(call) if len(dtypes) == 1 and dtypes <= set(ACCUMULATORS) else None
-
-
-def _floor_divide(e: Lowering, call: Any, a: Any, b: Any) -> Any:
-    if str(call.ty.dtype) not in ("float32", "float64") or not all(map(is_known_tensor, (a, b))):
-        return None
-    return e.pointwise(
-        "floor_divide", partial(floor_quotient, stepwise=floor_divide_stepwise), a, b
-    )
 
 
 def _is_plain_concatenation(call: Any) -> bool:
@@ -79,7 +86,7 @@ def _keep_if(is_plain: Callable[[Any], bool]) -> Callable[..., Any]:
 # The other operators are read from their kernels.
 KEPT: dict[str, Callable[..., Any]] = {
     "relax.reshape": Lowering.keep,
-    "relax.floor_divide": _floor_divide,
+    "relax.floor_divide": _keep_if(lambda call: str(call.ty.dtype) in ("float32", "float64")),
     f"relax.{NAMESPACE}.recurrence": Lowering.keep,
     f"relax.{NAMESPACE}.fourier": _keep_if(suits_vectors),
     "relax.concat": _keep_if(_is_plain_concatenation),
