@@ -372,3 +372,22 @@ def test_large_operands_that_are_packed_by_each_task(target):
 
     shapes = (2, 111, 410), (333, 410), (1, 140, 6, 7), (270, 70, 3, 3)
     assert_compiles(function, list(map(torch.randn, shapes)), target)
+
+
+def test_a_size_that_is_spelled_in_two_ways():
+    def program(x):
+        return x // x.unfold(0, 1, 2).mT + 1
+
+    x, other = torch.randn(6, 2), torch.randn(9, 2)
+    shapes = ({0: torch.export.Dim.AUTO},)
+    check(program, x, builds=["tuned"], dynamic_shapes=shapes, others=[[other]], exact=True)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_short_rows_and_every_other_element(count):
+    def program(x):
+        return x * x.flip(1) + x[:, :1], x.flatten()[::2] * 2, x.flatten()[1::2].double()
+
+    others = [[torch.randn(n, count)] for n in (3, 16, 4099)]
+    shapes = ({0: torch.export.Dim.AUTO},)
+    check(program, torch.randn(21, count), builds=["tuned"], dynamic_shapes=shapes, others=others)

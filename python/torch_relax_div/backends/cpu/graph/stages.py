@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm_ffi
-from tvm import ir, s_tir, tirx
+from tvm import ir, s_tir, sym, tirx
 
 from ....ir import scalar
 from ....ir.code import Buffer
@@ -101,6 +101,12 @@ def _floors_floats(value: Scalar) -> bool:
     return any(map(scalar.is_float, collect(value, (tirx.FloorDiv, tirx.FloorMod))))
 
 
+def _is_same_size(a: Scalar, b: Scalar) -> bool:
+    """A loop may spell a size more simply than its tensor does."""
+    a, b = a.astype("int64"), b.astype("int64")
+    return tvm_ffi.structural_equal(a, b) or sym.Analyzer().can_prove_equal(a, b)
+
+
 def _stage(nest: Any) -> Stage:
     loops = []
     while isinstance(nest, tirx.For) and nest.kind == tirx.ForKind.SERIAL:
@@ -114,12 +120,12 @@ def _stage(nest: Any) -> Stage:
     ranges: Any = {loop.loop_var: loop.extent for loop in loops}
     extents: Any = {axis.var: axis.dom.extent for axis in block.iter_vars}
     for axis, value in zip(block.iter_vars, nest.iter_values):
-        if scalar.static(axis.dom.min) != 0 or not tvm_ffi.structural_equal(
-            ranges.get(value, index(1)).astype("int64"), axis.dom.extent.astype("int64")
+        if scalar.static(axis.dom.min) != 0 or not _is_same_size(
+            ranges.get(value, index(1)), axis.dom.extent
         ):
             raise Irregular
     covers_output = all(
-        tvm_ffi.structural_equal(extents.get(i, index(1)).astype("int64"), size.astype("int64"))
+        _is_same_size(extents.get(i, index(1)), size)
         for i, size in zip(store.indices, store.buffer.ty.shape)
     )
     if not covers_output or scalar.static(nest.predicate) != 1 or block.match_buffers:
