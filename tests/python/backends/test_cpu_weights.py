@@ -80,3 +80,11 @@ def test_scales_that_take_turns_are_not_taken_for_groups():
             return x @ (self.codes.view(-1, 2, 16) * self.scales).view(64, 16)
 
     assert_narrow_and_right(Interleaved(64, 16, 2), torch.float32, 64, 32, 64 * 16)
+
+
+def test_int4_weights_meet_rows_of_any_magnitude():
+    model = nn.Sequential(nn.Linear(64, 40, False))
+    ao.quantize_(model, CONFIGS["int4 groups"][0])
+    run = trd.compile(model, (x := torch.randn(1, 64),))
+    for row in (x * 1e-36, x * 1e36, x.index_fill(1, torch.tensor(3), torch.inf)):
+        assert_matches(run(row), lambda: model(row))

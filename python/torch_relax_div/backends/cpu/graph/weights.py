@@ -11,15 +11,16 @@ from itertools import permutations
 from math import gcd
 
 import torch
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 
 from ....ir.function import collect, rewrite, substitute
 from ....ir.scalar import Scalar, index, kind, literal
 from .builder import Graph
 from .compose import Composer
-from .nodes import Map, Node, Reader, Source, variables
+from .nodes import Map, Node, Reader, Source, value_dtype, variables
 
 UNROLLED = 8  # Steps that a kernel takes at a time. No word holds more.
+RAISE = 2**28
 _MOST_FACTORED_STEPS = 12
 
 
@@ -32,6 +33,9 @@ class Format:
     steps: int = 1
     encode: Callable[[list[Scalar]], Scalar] = lambda codes: codes[0]
     decode: Callable[[Scalar, int], Scalar] = lambda word, _: word
+    raised: Callable[[Scalar, int], Scalar] | None = (
+        None  # A code times `RAISE`, if that is quicker.
+    )
 
 
 def lies_in(low: int, high: int, codes: torch.Tensor) -> bool:
@@ -45,7 +49,12 @@ def _nibbles(codes: list[Scalar]) -> Scalar:
 # The first that fits is taken.
 FORMATS = {
     "int4": Format(
-        partial(lies_in, -8, 7), "int32", 8, _nibbles, lambda w, n: w << 28 - 4 * n >> 28
+        partial(lies_in, -8, 7),
+        "int32",
+        8,
+        _nibbles,
+        lambda w, n: w << 28 - 4 * n >> 28,
+        lambda w, n: w << 28 - 4 * n & -RAISE,
     ),
     "uint4": Format(partial(lies_in, 0, 15), "int32", 8, _nibbles, lambda w, n: w >> 4 * n & 15),
     "8 or 16 bits": Format(lambda codes: codes.itemsize <= 2),
@@ -60,6 +69,20 @@ class NarrowWeight:
     group: int  # In steps.
     value: Callable[[Scalar, list[Scalar]], Scalar]  # Of a code and the parameters.
     scale: Callable[[list[Scalar]], Scalar] | None = None  # A factor that `value` leaves out.
+
+    @property
+    def can_be_raised(self) -> bool:
+        """Whether the format has that way, and the value of each of its codes is that code."""
+        if not (self.format.raised and self.scale):
+            return False
+        unknown, analyzer = (
+            [tirx.Var("given", value_dtype(x.dtype)) for x in self.parameters],
+            sym.Analyzer(),
+        )
+        values = {
+            n: analyzer.simplify(self.value(literal(n, "int32"), unknown)) for n in range(-8, 8)
+        }
+        return all(isinstance(x, tirx.FloatImm) and x.value == n for n, x in values.items())
 
 
 def _tensor(node: Node) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Reads panels of a weight from end to end, whatever its format."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import Any
@@ -8,9 +9,9 @@ from tvm import DataType, ir, tirx
 
 from ....ir.code import Buffer, Code, buffer, load
 from ....ir.function import collect
-from ....ir.scalar import Scalar, index, literal, product
+from ....ir.scalar import Scalar, index, literal, negate, product, select
 from ..graph.nodes import Contraction, Node, same_size
-from ..graph.weights import UNROLLED, Format, NarrowWeight
+from ..graph.weights import RAISE, UNROLLED, Format, NarrowWeight
 from ..llvm.statements import prefetch
 from .kernel import Kernel, from_storage, storage_dtype
 from .loops import write_map
@@ -23,8 +24,9 @@ _LARGEST_STACK_PANEL = 1 << 16  # Elements.
 
 
 class _Panel:
-    def __init__(self, kernel: Kernel, node: Contraction, number: Scalar):
+    def __init__(self, kernel: Kernel, node: Contraction, number: Scalar, is_raised: bool = False):
         self._kernel, self._columns, self._number = kernel, node.tile.columns, number
+        self._is_raised = is_raised
         self.weight: NarrowWeight = node.narrow or NarrowWeight(
             Format(bool), node.packed, [], node.depth[0], lambda word, _: word
         )
@@ -55,6 +57,8 @@ class _Panel:
         """The weight at step `n` of a turn, without its group's scale."""
         weight, steps = self.weight, self.weight.format.steps
         word = self._read(weight.words, self._first_word(group, turn) + n // steps, column)
+        if self._is_raised and weight.format.raised:
+            return weight.format.raised(word, n % steps)
         return weight.value(weight.format.decode(word, n % steps), self.parameters(group, column))
 
 
@@ -113,9 +117,39 @@ def expand_panel(kernel: Kernel, node: Contraction, number: Scalar) -> Buffer:
 def stream_panels(
     kernel: Kernel, node: Contraction, numbers: Sequence[Scalar], left: Callable[[Scalar], Scalar]
 ) -> Buffer:
-    """The products of one row and each panel, one after another."""
-    code, tile = kernel.code, node.tile
-    panels = [_Panel(kernel, node, number) for number in numbers]
+    """The products of one row and each panel, one after another.
+
+    If a sum over raised codes is not finite, it is taken again with the row lowered by as much.
+    """
+    code, width = kernel.code, len(numbers) * node.tile.columns
+    is_raised = node.dtype == "float32" and bool(node.narrow and node.narrow.can_be_raised)
+    panels = [_Panel(kernel, node, number, is_raised) for number in numbers]
+    result = code.scratch([width], node.dtype)
+    if not is_raised:
+        _stream(code, node, panels, left, result)
+        return result
+    is_due, lower = code.cell(1), literal(1 / RAISE, "float32")
+    with code.loop(2) as attempt, code.when(is_due.value > 0):
+        before, after = (code.bind(select(attempt.equal(n), lower, 1)) for n in (1, 0))
+        _stream(code, node, panels, lambda step: left(step) * before, result)
+        is_due.set(0)
+        for start in range(0, width, node.tile.columns):
+            for column in _columns(code, node):
+                total = code.bind(load(result, [start + column]))
+                code.store(result, [start + column], total * after)
+                with code.when(negate(tirx.abs(total) < literal(math.inf, "float32"))):
+                    is_due.set(1)
+    return result
+
+
+def _stream(
+    code: Code,
+    node: Contraction,
+    panels: list[_Panel],
+    left: Callable[[Scalar], Scalar],
+    result: Buffer,
+) -> None:
+    tile = node.tile
     weight, width = panels[0].weight, len(panels) * tile.columns
     copies = max(_ACCUMULATORS * tile.lanes // width // (2 if node.narrow else 1), 1)
 
@@ -155,9 +189,7 @@ def stream_panels(
                         panels[slot % len(panels)].parameters(group, column),
                     )
                     add(totals, place, load(sums, [place]), scale(given))
-    result = code.scratch([width], node.dtype)
     for start in range(0, width, tile.columns):
         for column in _columns(code, node):
             parts = (load(totals, [n * width + start + column]) for n in range(copies))
             code.store(result, [start + column], reduce(tirx.Add, parts))
-    return result
