@@ -282,4 +282,6 @@ class OtherRounding(TorchDispatchMode):
             # Errors that all have one sign add up, and take a value over any edge that it is near.
             sign = {2: 1, 3: -1}.get(self._number) or 2 * self._uniform(result, False) - 1
             moved = result + (error + last_place) * sign * _AMPLITUDES.get(info.bits, 1)
+            if self._number == 4:  # What cancels to within its error may cancel wholly.
+                moved = moved.masked_fill(result.abs() <= error + last_place, 0)
         result.copy_(torch.where(is_exact, result, moved))
