@@ -113,12 +113,15 @@ class GuardedEmitter(Emitter):
         moves = any(x.product and not reads_in_place(kernel, n) for n, x in enumerate(operands))
         return moves and _pattern(kernel) < INJECTIVE["op_pattern"]
 
+    def bounded(self, kernel: tirx.PrimFunc, tensors: Sequence[Tensor]) -> tirx.PrimFunc:
+        """It stays apart if inlining its operands would make too large an expression."""
+        if not self.traits.fuses or "op_pattern" in kernel.attrs or is_product(kernel):
+            return kernel
+        loads = [self._look_upstream(x).loads for x in tensors]
+        return kernel if inlined_loads(kernel, loads) is not None else kernel.with_attr(OPAQUE)
+
     def call_kernel(
         self, name: str, kernel: tirx.PrimFunc, tensors: Sequence[Tensor], *sizes_and_types: Any
     ) -> Any:
-        if self.traits.fuses and "op_pattern" not in kernel.attrs and not is_product(kernel):
-            loads = [self._look_upstream(x).loads for x in tensors]
-            kernel = (
-                kernel if inlined_loads(kernel, loads) is not None else kernel.with_attr(OPAQUE)
-            )
+        kernel = self.bounded(kernel, tensors)
         return super().call_kernel(name, kernel, self.apart(kernel, tensors), *sizes_and_types)

@@ -62,7 +62,7 @@ class Lowering(GuardedEmitter):
         lowered = builder.normalize(_STOCK[call.op](builder, builder.normalize(call)))
         if (made := self.kernel_of(lowered)) is not None:
             kernel, operands = made
-            if (safe := self.analysable(kernel)) is not kernel:
+            if (safe := self.bounded(self.analysable(kernel), operands)) is not kernel:
                 builder.update_func(lowered.args[0], kernel := safe)
             pairs = zip(operands, self.apart(kernel, operands))
             lowered = substitute(lowered, {x: copy for x, copy in pairs if copy is not x})

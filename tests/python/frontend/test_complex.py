@@ -107,6 +107,10 @@ def test_transforms_of_fixed_lengths(length):
         assert_like_eager(run, program, [given])
 
 
+def test_a_transform_over_no_axis():
+    check(lambda x: torch.fft.fftn(x).real, torch.tensor(2.0), builds=["plain"])
+
+
 def test_a_transform_of_any_length():
     def program(z):
         return [torch.fft.fft(z), torch.fft.irfft(torch.fft.rfft(z.real), z.shape[1])]

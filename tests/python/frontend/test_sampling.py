@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.export import Dim
 from torch.nn import functional as F
 
 import torch_relax_div as trd
@@ -78,6 +79,14 @@ def test_a_saved_program_draws_afresh(tmp_path):
     with CModel(tmp_path / "file") as in_c:
         runs = in_c, trd.load(tmp_path / "file", tensors="numpy")
         assert len(np.unique([np.ravel(run(x)) for run in runs for _ in range(2)])) == 36
+
+
+def test_too_few_categories_raise():
+    run = trd.compile(
+        lambda p: p.multinomial(1), (torch.ones(2, 3),), dynamic_shapes=[{0: Dim("n"), 1: Dim("m")}]
+    )
+    with pytest.raises(RuntimeError, match="too few categories"):
+        run(torch.ones(0, 0))
 
 
 def test_bad_probabilities_raise():

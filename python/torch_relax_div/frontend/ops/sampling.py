@@ -10,7 +10,16 @@ from tvm import relax, tirx
 
 from ...runtime.tvm_machine import SEED
 from ..registry import Function
-from ._prelude import Tensor, Translator, aten, converter, decomposition, prims
+from ._prelude import (
+    Tensor,
+    Translator,
+    aten,
+    converter,
+    decomposition,
+    precondition,
+    prims,
+    shape_of,
+)
 
 _DIGITS = {torch.float16: 11, torch.bfloat16: 8, torch.float32: 24, torch.float64: 53}
 
@@ -139,6 +148,12 @@ sampler(aten.exponential.default)(lambda x, rate=1: (-open_unit(x).log() / rate)
 sampler(aten.geometric.default)(
     lambda x, p: (open_unit(x).log() / math.log1p(-p)).ceil().to(x.dtype)
 )
+
+
+@precondition(aten.multinomial.default)
+def require_enough(t: Translator, weights: Tensor, count: Any, replacement: bool = False) -> None:
+    text = "there are too few categories to draw that many samples from"
+    t.checks.require(shape_of(weights)[-1] >= (1 if replacement else count), text)
 
 
 @sampler(aten.multinomial.default)

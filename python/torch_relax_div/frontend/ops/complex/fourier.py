@@ -130,9 +130,10 @@ def _butterflies(code: LaneCode, x: Array, roots: Array, levels: Scalar, is_inve
 @complex_converter(aten._fft_c2c.default)
 def by_chirp(t: Translator, z: Pair, dims: list[int], normalization: int, forward: bool) -> Pair:
     """As `jk = (j^2 + k^2 - (k - j)^2) / 2`, it is a convolution, which may have any length."""
-    *batch, length = shape = shape_of(z.real)
-    if list(dims) != [len(batch)] or normalization or _is_smooth(length):
+    shape = shape_of(z.real)
+    if list(dims) != [len(shape) - 1] or normalization or _is_smooth(shape[-1]):
         raise Unsupported("the transform cannot be decomposed")
+    *batch, length = shape
     rows, dtype = product(batch), dtype_of(z.real)
 
     def write(code: LaneCode, *buffers: Any) -> None:
