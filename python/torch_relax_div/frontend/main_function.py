@@ -13,6 +13,7 @@ from tvm import ir, relax, tirx
 
 from ..dtypes import CARRIERS, COMPLEX, SUPPORTED, carrier, tvm_name
 from ..errors import Refusal, Unsupported, UnsupportedOperatorError
+from ..ir.function import OPAQUE
 from ..ir.scalar import Size, index, is_nan, kind, literal, negate
 from ..ir.symbolic import SYMBOLIC
 from ..ir.tags import WRITTEN
@@ -100,7 +101,8 @@ def _as_recorded(t: BaseTranslator, variable: Any, fake: Any) -> Any:
 def _reinterpreted(t: BaseTranslator, x: Any, dtype: torch.dtype) -> Any:
     if is_empty(shape_of(x)):
         return t.empty(shape_of(x), dtype)
-    return t.pointwise("reinterpret", lambda v: tirx.reinterpret(tvm_name(dtype), v), x)
+    # Fused, a float8 could end up in a GPU's local memory, where TVM holds it as a wider float.
+    return t.pointwise("reinterpret", partial(tirx.reinterpret, tvm_name(dtype)), x, attrs=OPAQUE)
 
 
 def _entering(t: BaseTranslator, x: Any, fake: Any) -> Any:

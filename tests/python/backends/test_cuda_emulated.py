@@ -148,3 +148,12 @@ print(emulate(mod, "ours")(x)[0].sum().item())
     command = [sys.executable, cuda_emulator.__file__, "-c", program]
     printed = subprocess.check_output(command, cwd=Path(cuda_emulator.__file__).parents[1])
     assert float(printed) == 120
+
+
+def test_float8_keeps_its_bits():
+    def program(x):
+        return x[4:].clone(), x.float().to(torch.float8_e5m2).float()
+
+    x = torch.arange(256).byte().view(torch.float8_e4m3fn)
+    moved, cast = emulate(translate(program, [x]), "ours", compile_to_ptx)(x)
+    assert_matches((moved.view(torch.uint8), cast), (x[4:].view(torch.uint8), program(x)[1]))

@@ -26,6 +26,8 @@ class Pointwise(dlight.base.ScheduleRule):
             isinstance(b.body, tirx.BufferStore) and b.init is None for b in blocks
         ):
             return None
+        if any("float8" in str(x.ty.dtype) for x in func.params):  # TVM would widen its vectors.
+            return None
         schedule = s_tir.Schedule(func)
         remaining = dlight.base.try_inline(schedule, dlight.analysis.normalize_prim_func(schedule))
         if len(remaining) != 1 or not schedule.get_loops(remaining[0].block_rv):
