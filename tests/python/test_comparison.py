@@ -9,14 +9,16 @@ from torch.nn import functional as F
 from torch.nn.attention.flex_attention import flex_attention
 
 import torch_relax_div as trd
+from support.marks import exhaustive
 from support.planted_faults import AttentionScale, SwappedGelu, masked
 from support.zoo import MODELS
 from torch_relax_div.comparison import Reference, difference
 
-FLOAT32_MODELS = [name for name in MODELS if "float16" not in name]
+QUICK = ["bert", "gpt2", "llama", "gemma2", "vit", "swin", "convnext", "segformer", "clip", "unet"]
+OTHERS = [name for name in MODELS if "float16" not in name and name not in QUICK]
 
 
-@pytest.mark.parametrize("name", FLOAT32_MODELS)
+@pytest.mark.parametrize("name", [*QUICK, *exhaustive(OTHERS)])
 def test_planted_faults_are_caught_in_the_zoo(name):
     case = MODELS[name]()
     run = partial(case.module, *case.args)

@@ -26,7 +26,7 @@ def reductions(kernel: tirx.PrimFunc) -> list[s_tir.SBlock]:
 
 def is_product(kernel: tirx.PrimFunc) -> bool:
     """Whether its one reduction is a sum of products."""
-    updates = [block.body.value for block in reductions(kernel)]
+    updates = [getattr(block.body, "value", None) for block in reductions(kernel)]
     return len(updates) == 1 and isinstance(getattr(updates[0], "b", None), tirx.Mul)
 
 

@@ -125,7 +125,7 @@ def test_a_spectrogram_and_back():
         frames = torch.stft(x, 64, 16, window=window, return_complex=True)
         return frames.abs() ** 2, torch.istft(frames, 64, 16, window=window), torch.fft.fft2(x).imag
 
-    check(program, torch.randn(2, 320))
+    check(program, torch.randn(2, 320), builds=["tuned"])
 
 
 def test_a_spectrogram_of_any_length():

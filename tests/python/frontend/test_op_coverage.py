@@ -10,7 +10,7 @@ from support.op_samples import OPERATORS, score
 
 # Chosen by name, so that a new operator in torch does not change the rest of the slice.
 SLICE = [name for name in OPERATORS if zlib.crc32(name.encode()) % 16 == 0]
-REFUSED = {"linalg.eig", "nn.functional.linear_cross_entropy.chunked_none"}
+REFUSED = {"linalg.eig"}
 # Their samples are random or have no tensor input, or they do not run on a CPU.
 LEFT_OUT = {"geometric", "full", "jiterator_binary"}
 

@@ -11,6 +11,7 @@ from torch.nn.modules.linear_cross_entropy import _linear_cross_entropy_batch_ch
 import torch_relax_div as trd
 from support.edge_values import all_pairs, edges
 from support.harness import BUILDS, check
+from support.marks import exhaustive
 from torch_relax_div.dtypes import FLOATS, HALVES, INTEGERS
 
 ROWS = tensor(
@@ -302,7 +303,7 @@ def test_nonzero_across_spans(length):
     check(torch.nonzero, x, others=[(x & False,), (x | True,)], exact=True)
 
 
-@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("mode", ["bicubic", *exhaustive(["bilinear"])])
 def test_bytes_are_resized_in_eagers_fixed_point(mode):
     def program(x):
         options = [{"antialias": True}, {"align_corners": True}, {}]
