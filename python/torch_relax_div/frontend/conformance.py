@@ -20,6 +20,10 @@ from .pairs import Pair, from_parts, is_complex, parts_of
 def require_supported(value: Any) -> None:
     if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_nested):
         raise Unsupported("sparse and nested tensors are not translated")
+    if isinstance(value, torch.Tensor) and value.dtype is torch.complex32:
+        raise Unsupported(
+            "torch.complex32 is experimental, and eager lacks most of its CPU kernels"
+        )
     if isinstance(value, torch.Tensor) and value.dtype not in (*SUPPORTED, *COMPLEX, *CARRIERS):
         raise Unsupported(f"{value.dtype} is not translated")
 
