@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 import torch
-from tvm import sym, tirx
+from tvm import ir, sym, tirx
 
 from ..errors import Unsupported
 from .scalar import Scalar, Size, index, is_float, kind, libm, literal, negate, select, static
@@ -118,6 +118,19 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "BitwiseFn_bitwise_xor": operator.xor,
     **{f"OpaqueUnaryFn_{name}": partial(_from_libm, name) for name in _LIBM},
 }
+
+
+# Relax asks for the type of a call in a size whenever it renames the size's variables.
+for _function in (
+    tirx.floor,
+    tirx.ceil,
+    tirx.trunc,
+    tirx.nearbyint,
+    tirx.abs,
+    partial(libm, "exp"),
+):
+    _name = _function(tirx.Var("x", "float64")).op.name
+    ir.register_op_attr(_name, "FInferType", lambda call, _builder: call.args[-1].ty)
 
 
 class Symbols:

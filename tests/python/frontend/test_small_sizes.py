@@ -1,5 +1,7 @@
 """Export takes a dynamic size for 2 or more. `compile` follows eager at 0 and 1 all the same."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -141,3 +143,14 @@ def test_a_branch_on_a_size_that_inputs_share(tested):
         Function(function), tuple(torch.ones(3, 4)), dynamic_shapes=[({0: Dim("n")},) * 3]
     )
     assert run(*torch.ones(3, 1)).item() == 103
+
+
+def test_sizes_from_float_functions_beside_a_version_for_one_row():
+    def program(x):
+        n = x.shape[0]
+        sizes = math.ceil(n / 1.5), math.floor(n / 0.7), torch.sym_int(torch.sym_sqrt(n))
+        return x.squeeze().sum(0), *(torch.arange(size + 2) for size in sizes)
+
+    run = trd.compile(program, (torch.ones(9, 2),), dynamic_shapes=ROWS)
+    for rows in (1, 5, 16):
+        assert_like_eager(run, program, [torch.ones(rows, 2)])
