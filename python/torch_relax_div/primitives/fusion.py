@@ -2,6 +2,8 @@
 
 - A product's schedule fails on an epilogue that slices or broadcasts the product.
 - A sum's schedule fails if it takes a broadcast operand for the vector of a matrix-vector product.
+
+MetaSchedule fails on an epilogue with a second operand that it does not inline.
 """
 
 from collections.abc import Sequence
@@ -12,7 +14,8 @@ import tvm
 from tvm import ir, relax, tirx
 
 from ..ir.emitter import Emitter
-from ..ir.function import INJECTIVE, OPAQUE
+from ..ir.function import INJECTIVE, OPAQUE, collect
+from ..ir.intrinsics import IF_THEN_ELSE, c_function
 from ..ir.kernels import (
     broadcasts,
     inlined_loads,
@@ -36,11 +39,18 @@ class _Upstream:
     product: bool = False
     broadcast: bool = False
     loads: int = 1
+    stays: bool = False  # MetaSchedule inlines no choice and no `exp`.
 
 
 def _pattern(kernel: tirx.PrimFunc) -> int:
     annotated = relax.transform.AnnotateTIROpPattern()(tvm.IRModule({"kernel": kernel}))
     return int(annotated["kernel"].attrs["op_pattern"])
+
+
+def _stays(kernel: tirx.PrimFunc) -> bool:
+    calls = collect(kernel.body, ir.Call)
+    is_barred = any(x.op.same_as(IF_THEN_ELSE) or c_function(x)[0] == "exp" for x in calls)
+    return is_barred or bool(collect(kernel.body, tirx.Select))
 
 
 def _through(kernel: tirx.PrimFunc, operands: Sequence[_Upstream]) -> _Upstream:
@@ -53,6 +63,7 @@ def _through(kernel: tirx.PrimFunc, operands: Sequence[_Upstream]) -> _Upstream:
         and any(operands[n].product and reads_in_place(kernel, n) for n in numbers),
         any(operands[n].broadcast or broadcasts(kernel, n) for n in numbers),
         inlined_loads(kernel, [x.loads for x in operands]) or 1,
+        any(x.stays for x in operands) or _stays(kernel),
     )
 
 
@@ -96,15 +107,22 @@ class GuardedEmitter(Emitter):
 
     def apart(self, kernel: tirx.PrimFunc, operands: Sequence[Tensor]) -> list[Tensor]:
         """The operands, with a copy in place of each that must not be fused into the kernel."""
-        if not (self.traits.fuses and self.traits.has_gpu_rules) or "op_pattern" in kernel.attrs:
+        if not self.traits.fuses or "op_pattern" in kernel.attrs:
             return list(operands)
-        upstream = list(map(self._look_upstream, operands))
-        if reductions(kernel):
-            ends, barrier = [self._breaks_sum(kernel, x) for x in upstream], OPAQUE
-        else:
-            is_bad = self._is_bad_epilogue(kernel, upstream)
-            ends, barrier = [is_bad and x.product for x in upstream], INJECTIVE
-        return [self.copy(x, barrier) if end else x for x, end in zip(operands, ends)]
+        upstream, is_sum = list(map(self._look_upstream, operands)), bool(reductions(kernel))
+        is_epilogue = not is_sum and any(x.product for x in upstream)
+        is_bad = (
+            is_epilogue and self.traits.has_gpu_rules and self._is_bad_epilogue(kernel, upstream)
+        )
+
+        def barrier(x: _Upstream) -> dict[str, int] | None:
+            if is_sum:
+                return OPAQUE if self.traits.has_gpu_rules and self._breaks_sum(kernel, x) else None
+            if x.product:
+                return INJECTIVE if is_bad else None
+            return OPAQUE if is_epilogue and x.stays and self.traits.may_be_tuned else None
+
+        return [self.copy(x, end) if end else x for x, end in zip(operands, map(barrier, upstream))]
 
     def _breaks_sum(self, kernel: tirx.PrimFunc, operand: _Upstream) -> bool:
         return operand.broadcast and len(reductions(kernel)) == 1 and not is_product(kernel)

@@ -21,6 +21,7 @@ class Traits:
     has_libm: bool | None = None  # Likewise.
     fuses: bool = True  # TVM may fuse kernels, inline them and simplify across them.
     has_gpu_rules: bool = True  # dlight's may schedule them.
+    may_be_tuned: bool = True  # By MetaSchedule.
     names_sizes: bool = False  # The pipeline applies `with_named_sizes` itself, after fusion.
     longest_float32_product: int = 4096  # Terms are added one by one, so a longer sum drifts.
     # A back end's own lowerings, by operator. One that returns None leaves the call to ours.

@@ -7,10 +7,12 @@ import torch
 import tvm
 from torch import nn
 from torch.export import Dim
-from tvm import relax
+from tvm import relax, tirx
 
 import torch_relax_div as trd
 from support.harness import assert_matches, build, runner, to_torch, to_tvm, translate
+from torch_relax_div.ir.function import collect
+from torch_relax_div.ir.kernels import reductions
 
 
 class Network(nn.Module):
@@ -93,3 +95,10 @@ def test_lifted_parameters(model, ours):
     transform = relax.VirtualMachine(executable, tvm.cpu())["main_transform_params"]
     weights = to_torch(transform([to_tvm(to_torch(x)) for x in parameters["main"]]))
     assert_works(lambda *inputs: runner(executable)(*inputs, *weights), model)
+
+
+def test_a_product_is_not_fused_with_a_choice_that_metaschedule_would_not_inline():
+    mod = translate(lambda x, y: x @ x + torch.where(y > 0, y, -9), [*torch.randn(2, 4, 4)])
+    kernels = relax.get_pipeline("zero")(mod).functions.values()
+    (product,) = (x for x in kernels if isinstance(x, tirx.PrimFunc) and reductions(x))
+    assert not collect(product.body, tirx.Select)

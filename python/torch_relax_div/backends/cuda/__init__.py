@@ -30,7 +30,7 @@ def _traits(target: Target) -> Traits:
         "relax.matmul": partial(on_tensor_cores, _tensor_core_dtypes(target)),
         **{f"relax.nn.conv{rank}d": convolution for rank in (1, 2, 3)},
     }
-    return replace(Traits.of(target), names_sizes=True, lowerings=lowerings)
+    return replace(Traits.of(target), may_be_tuned=False, names_sizes=True, lowerings=lowerings)
 
 
 def phases(target: Target, lift_params: bool) -> list[Phase]:
