@@ -54,7 +54,7 @@ def _floor_divide(
 
 
 _POOLS = [f"relax.nn.max_pool{rank}d" for rank in (1, 2, 3)]
-_NODES = {
+_NODES: dict[str, Any] = {
     **CONTRACTIONS,
     "relax.floor_divide": _floor_divide,
     **dict.fromkeys(_POOLS, max_pool),
@@ -84,7 +84,7 @@ def _keep_if(is_plain: Callable[[Any], bool]) -> Callable[..., Any]:
 
 
 # The other operators are read from their kernels.
-KEPT: dict[str, Callable[..., Any]] = {
+KEPT: dict[str, Any] = {
     "relax.reshape": Lowering.keep,
     "relax.floor_divide": _keep_if(lambda call: str(call.ty.dtype) in ("float32", "float64")),
     f"relax.{NAMESPACE}.recurrence": Lowering.keep,
