@@ -107,6 +107,14 @@ def test_transforms_of_fixed_lengths(length):
         assert_like_eager(run, program, [given])
 
 
+def test_an_infinite_term_reaches_both_parts_of_a_sum():
+    def program(z, x):
+        return [torch.view_as_real(y) for y in (z + x, x + z, z - x, z + math.inf)]
+
+    z, x = noise(19), torch.tensor([1, math.inf, math.nan, -math.inf] * 5)[:19]
+    assert_matches(trd.compile(program, (z, x))(z, x), program(z, x))
+
+
 def test_a_transform_over_no_axis():
     check(lambda x: torch.fft.fftn(x).real, torch.tensor(2.0), builds=["plain"])
 

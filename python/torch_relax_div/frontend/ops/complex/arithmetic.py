@@ -22,16 +22,15 @@ def promoted(a: Any, b: Any) -> list[torch.Tensor]:
 
 @complex_decomposition(aten.add.Tensor, aten.add.Scalar, prims.add.default)
 def add(x: Any, y: Any, alpha: Any = 1) -> torch.Tensor:
+    """Eager multiplies even by an `alpha` of 1, so an infinite part makes the other one NaN."""
     a, b, c, d = promoted(x, y)
-    c, d = (c, d) if alpha == 1 else parts(torch.complex(c, d) * alpha)
+    c, d = (c - d * 0, d + c * 0) if alpha == 1 else parts(torch.complex(c, d) * alpha)
     return torch.complex(a + c, b + d)
 
 
 @complex_decomposition(aten.sub.Tensor, aten.sub.Scalar, prims.sub.default)
 def subtract(x: Any, y: Any, alpha: Any = 1) -> torch.Tensor:
-    a, b, c, d = promoted(x, y)
-    c, d = (c, d) if alpha == 1 else parts(torch.complex(c, d) * alpha)
-    return torch.complex(a - c, b - d)
+    return add(x, y, -alpha)
 
 
 def _times(multiply: Callable[..., Any], a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
