@@ -56,7 +56,10 @@ _SUMS_OF_SQUARES = {
     "_native_batch_norm_legit_no_training",
 }
 # Whether a kernel starts from zero or from its first term decides the sign of a zero result.
-_PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv", "convolution"}
+_PRODUCTS = {
+    *("mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv", "convolution"),
+    *("_fft_r2c", "_fft_c2c", "_fft_c2r"),
+}
 # IEEE arithmetic and torch's conversions have one right answer.
 _MODULI = {"fmod", "remainder"}
 _COMPOUND = {"mul", "div", "reciprocal"}  # On complex numbers they take several steps.
@@ -103,7 +106,8 @@ def _magnitudes(x: Any, power: float) -> Any:
     if not _is_float(x):
         return x
     finite = x.nan_to_num(0, 0, 0).abs()
-    return finite.masked_fill(finite.double() > _largest(x) ** power, math.inf)
+    terms = max(x.numel(), 1) if power < 1 else 1  # A norm's result does not show its sum.
+    return finite.masked_fill(finite.double() > (_largest(x) / terms) ** power, math.inf)
 
 
 def _leaves_range(product: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -190,12 +194,10 @@ class OtherRounding(TorchDispatchMode):
             return operator(*args, **kwargs)
         if self._number in EXTREME_ROUNDS and torch.Tag.pointwise not in operator.tags:
             result = self._overflowing(operator, args, kwargs)
-            is_open = name in _PRODUCTS and _is_float(result)
-            return (
-                result.masked_fill_(result == 0, (0.0, -0.0)[self._number % 2])
-                if is_open
-                else result
-            )
+            if name in _PRODUCTS and (_is_float(result) or result.is_complex()):
+                reals = torch.view_as_real(result) if result.is_complex() else result
+                reals.masked_fill_(reals == 0, (0.0, -0.0)[self._number % 2])
+            return result
         measured = self._measure(operator, args, kwargs)
         returned, written = _results(operator, args, kwargs)
         for result, pair in zip(written, chain(measured, repeat(None))):
@@ -281,7 +283,8 @@ class OtherRounding(TorchDispatchMode):
             last_place = size * info.eps + places * min(info.eps, torch.finfo(torch.float32).eps)
             # Errors that all have one sign add up, and take a value over any edge that it is near.
             sign = {2: 1, 3: -1}.get(self._number) or 2 * self._uniform(result, False) - 1
-            moved = result + (error + last_place) * sign * _AMPLITUDES.get(info.bits, 1)
-            if self._number == 4:  # What cancels to within its error may cancel wholly.
-                moved = moved.masked_fill(result.abs() <= error + last_place, 0)
+            reach = (error + last_place) * _AMPLITUDES.get(info.bits, 1)
+            moved = result + reach * sign
+            if self._number % 4 == 0:  # What cancels to within its error may cancel wholly.
+                moved = moved.masked_fill(result.abs() <= reach, 0)
         result.copy_(torch.where(is_exact, result, moved))

@@ -115,6 +115,15 @@ def test_an_infinite_term_reaches_both_parts_of_a_sum():
     assert_matches(trd.compile(program, (z, x))(z, x), program(z, x))
 
 
+def test_a_padded_transform_of_a_dynamic_batch_beside_a_write():
+    def program(x):
+        return torch.fft.hfft(x.mul_(2), 12, 0), torch.fft.rfft(x, 12)
+
+    run = trd.compile(program, (torch.ones(3, 5),), dynamic_shapes=[{1: Dim.AUTO}])
+    x = torch.randn(3, 7)
+    assert_matches(run(x.clone()), lambda: program(x.clone()))
+
+
 def test_a_transform_over_no_axis():
     check(lambda x: torch.fft.fftn(x).real, torch.tensor(2.0), builds=["plain"])
 

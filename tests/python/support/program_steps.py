@@ -150,7 +150,7 @@ FOURIER = [
 MATRICES = [
     *_each("torch.linalg.%%({square})", "inv det svdvals eigvalsh matrix_exp pinv cholesky"),
     *_each("torch.linalg.%%({square})[1]", "slogdet qr lu"),
-    "torch.linalg.solve({square}, {square}.mT.flip(-1))",
+    "torch.linalg.solve({square}, {square}.flip(-1).cos())",
     "torch.linalg.solve_triangular({square}, {square}, upper={flag}, left={flag})",
     "torch.linalg.matrix_power({square}, {small} * 2 - 3)",
 ]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _is_preservable_cia_op
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -68,7 +69,8 @@ def is_hidden_view(node: fx.Node, mode: FakeTensorMode) -> bool:
     if _packet(node) in (None, *_FRESH) or not _is_preservable_cia_op(target):
         return False
     args, kwargs = recorded((node.args, node.kwargs))
-    with mode, mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else nullcontext():
+    unbound = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else nullcontext()
+    with mode, enable_python_dispatcher(), unbound:
         results = target(*args, **kwargs)
     given, made = (
         {x.untyped_storage() for x in pytree.tree_leaves(values) if isinstance(x, torch.Tensor)}
