@@ -106,8 +106,7 @@ def _magnitudes(x: Any, power: float) -> Any:
     if not _is_float(x):
         return x
     finite = x.nan_to_num(0, 0, 0).abs()
-    terms = max(x.numel(), 1) if power < 1 else 1  # A norm's result does not show its sum.
-    return finite.masked_fill(finite.double() > (_largest(x) / terms) ** power, math.inf)
+    return finite.masked_fill(finite.double() > _largest(x) ** power, math.inf)
 
 
 def _leaves_range(product: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
