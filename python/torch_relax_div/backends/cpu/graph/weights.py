@@ -33,9 +33,8 @@ class Format:
     steps: int = 1
     encode: Callable[[list[Scalar]], Scalar] = lambda codes: codes[0]
     decode: Callable[[Scalar, int], Scalar] = lambda word, _: word
-    raised: Callable[[Scalar, int], Scalar] | None = (
-        None  # A code times `RAISE`, if that is quicker.
-    )
+    # A code times `RAISE`, if that is quicker.
+    raised: Callable[[Scalar, int], Scalar] | None = None
 
 
 def lies_in(low: int, high: int, codes: torch.Tensor) -> bool:
@@ -75,10 +74,8 @@ class NarrowWeight:
         """Whether the format has that way, and the value of each of its codes is that code."""
         if not (self.format.raised and self.scale):
             return False
-        unknown, analyzer = (
-            [tirx.Var("given", value_dtype(x.dtype)) for x in self.parameters],
-            sym.Analyzer(),
-        )
+        unknown = [tirx.Var("given", value_dtype(x.dtype)) for x in self.parameters]
+        analyzer = sym.Analyzer()
         values = {
             n: analyzer.simplify(self.value(literal(n, "int32"), unknown)) for n in range(-8, 8)
         }

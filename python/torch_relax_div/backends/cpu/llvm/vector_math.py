@@ -76,7 +76,7 @@ def _exp(x: Scalar) -> Scalar:
 
 
 def softmax_weight(x: Scalar) -> Scalar:
-    """`exp` of what is not positive. As in eager's attention, a subnormal result may be 0."""
+    """`exp` of what is not positive. As in eager's long rows, a subnormal result may be 0."""
 
     def build() -> Scalar:
         n, rest = _reduce_by_log2(share(select((own := share(x)) < -88, -88, own)))

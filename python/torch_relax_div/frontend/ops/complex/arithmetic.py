@@ -33,14 +33,13 @@ def subtract(x: Any, y: Any, alpha: Any = 1) -> torch.Tensor:
     return add(x, y, -alpha)
 
 
-def _times(multiply: Callable[..., Any], a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any]:
-    """The parts of `(a + bi) (c + di)`."""
-    return multiply(a, c) - multiply(b, d), multiply(a, d) + multiply(b, c)
+def _product(multiply: Callable[..., Any], a: Any, b: Any, c: Any, d: Any) -> torch.Tensor:
+    return torch.complex(multiply(a, c) - multiply(b, d), multiply(a, d) + multiply(b, c))
 
 
 @complex_decomposition(aten.mul.Tensor, aten.mul.Scalar, prims.mul.default)
 def multiply(x: Any, y: Any) -> torch.Tensor:
-    return torch.complex(*_times(torch.mul, *promoted(x, y)))
+    return _product(torch.mul, *promoted(x, y))
 
 
 @complex_decomposition(aten.div.Tensor, aten.div.Scalar, prims.div.default)
@@ -75,7 +74,7 @@ complex_decomposition(aten.isinf.default)(lambda z: prims.real(z).isinf() | prim
 
 
 def _bilinear(operator: Any, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    return torch.complex(*_times(operator, *parts(x), *parts(y)))
+    return _product(operator, *parts(x), *parts(y))
 
 
 for _operator in (aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default):
