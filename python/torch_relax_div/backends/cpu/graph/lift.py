@@ -9,6 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax, sym
 
+from ....ir.emitter import broadcast_index
 from ....ir.function import substitute
 from ....ir.scalar import Size, ceil_div, index, product, replaced, static
 from ....ir.tags import Dequantize, ForHost, InPlace, Private, tag_of
@@ -26,7 +27,7 @@ from .fourier import fourier, suits_vectors
 from .joins import MOST_JOINED, concatenation
 from .nodes import Map, Node, Reader, Reduce, typical
 from .pooling import is_plain_pooling, max_pool
-from .products import ACCUMULATORS, broadcast, matmul
+from .products import ACCUMULATORS, matmul
 from .recurrence import recurrence
 from .stages import Stage, stages
 
@@ -47,7 +48,7 @@ def _floor_divide(
     """It is no kernel before this, since only our own printer knows its vector test."""
 
     def element(reader: Reader, at: list[Any]) -> Any:
-        operands = (reader.read(x, broadcast(at, x.shape)) for x in (a, b))
+        operands = (reader.read(x, broadcast_index(at, x.shape)) for x in (a, b))
         return floor_quotient(next(operands), next(operands), floor_divide_stepwise)
 
     return graph.add(Map("floor_divide", shape, dtype, element))

@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm import tirx
 
+from ....ir.emitter import broadcast_index
 from ....ir.scalar import (
     Scalar,
     Size,
@@ -115,12 +116,6 @@ def is_packed_by_tasks(graph: Graph, packed: Node) -> bool:
     return is_large and not packed.is_constant and isinstance(packed.shape[-2], int)
 
 
-def broadcast(position: list[Scalar], shape: list[Size]) -> list[Scalar]:
-    return [
-        index(0) if is_unit(n) else i for i, n in zip(position[len(position) - len(shape) :], shape)
-    ]
-
-
 def sum_of_products(
     name: str, shape: list[Size], dtype: str, depth: list[Size], factors: Any
 ) -> Reduce:
@@ -154,10 +149,10 @@ def matmul(
     batch, rows = shape[:split], shape[split:-1]
 
     def left_position(outer: list[Scalar], row: list[Scalar], step: list[Scalar]) -> list[Scalar]:
-        return [*broadcast([*outer, *row], a.shape[:-1]), *step]
+        return [*broadcast_index([*outer, *row], a.shape[:-1]), *step]
 
     def right_batch(outer: list[Scalar]) -> list[Scalar]:
-        return broadcast([*outer, *[index(0)] * (len(rows) - 1)], b.shape[:-2])
+        return list(broadcast_index([*outer, *[index(0)] * (len(rows) - 1)], b.shape[:-2]))
 
     few_rows = isinstance(product(rows), int) and product(rows) <= 2
     if (isinstance(columns, int) and columns <= 2) or (few_rows and not b.is_constant):

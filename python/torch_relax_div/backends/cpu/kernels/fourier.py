@@ -32,7 +32,7 @@ def _butterfly(code: Code, x: list[Number], sign: int) -> list[Number]:
     if count % 2 == 0:
         even, odd = (_butterfly(code, x[n::2], sign) for n in (0, 1))
         for k in range(1, half):
-            root = Number(_real(roots[k].real).real, _real(roots[k].imag).real)
+            root = Number(literal(roots[k].real, "float32"), literal(roots[k].imag, "float32"))
             odd[k] = (_quarter_turn(odd[k], sign) if 2 * k == half else odd[k] * root).bound(code)
         return [z.bound(code) for z in (*map(add, even, odd), *map(Number.__sub__, even, odd))]
     steps = range(1, half + 1)
