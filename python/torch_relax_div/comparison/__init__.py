@@ -71,12 +71,12 @@ def difference(actual: Any, expected: Any, bound: Any = None) -> str | None:
 class Reference:
     """Eager's results, and the bounds around them."""
 
-    def __init__(self, run: Callable[[], Any], tolerance: float = 0):
+    def __init__(self, run: Callable[[], Any], tolerance: float = 0, rounds: int = ROUNDS):
         """`run` is called many times, so it must copy whatever the program writes to.
 
         `tolerance` is a relative error that floats may have beyond rounding.
         """
-        self._run, self._rounds = run, iter(range(ROUNDS))
+        self._run, self._rounds = run, iter(range(rounds))
         with torch.no_grad():
             self.expected = run()
         self._leaves = list(map(_as_tensor, pytree.tree_leaves(self.expected)))

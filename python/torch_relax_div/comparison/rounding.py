@@ -134,6 +134,14 @@ def _blend_error(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     return blended.double().abs().nan_to_num(0, 0) * (1 + max(image.shape[2:]) / 8)
 
 
+def _drop_subnormal_weights(attended: torch.Tensor, values: torch.Tensor) -> None:
+    """Eager's attention does so for the keys that fill a vector, and not for the rest."""
+    reach = values.abs().double().nan_to_num(0, 0).sum(-2, True) * torch.finfo(torch.float32).tiny
+    reach = reach.repeat_interleave(attended.shape[1] // max(values.shape[1], 1), 1)
+    if attended.dtype is not torch.float64:
+        attended.masked_fill_(attended.abs() < reach, 0)
+
+
 def _on_scalar_path(operator: Any, *operands: Any) -> torch.Tensor:
     """Strided operands of more than one element keep eager off its vector path."""
     dtype = torch.result_type(*operands)
@@ -195,7 +203,9 @@ class OtherRounding(TorchDispatchMode):
             result = self._overflowing(operator, args, kwargs)
             if name in _PRODUCTS and (_is_float(result) or result.is_complex()):
                 reals = torch.view_as_real(result) if result.is_complex() else result
-                reals.masked_fill_(reals == 0, (0.0, -0.0)[self._number % 2])
+                turns = torch.arange(reals.numel(), device=reals.device).view(reals.shape)
+                signs = (-1) ** (turns * (self._number // 2) + self._number)  # Alike, or by turns.
+                reals.copy_(torch.where(reals == 0, signs * 0.0, reals))
             return result
         measured = self._measure(operator, args, kwargs)
         returned, written = _results(operator, args, kwargs)
@@ -206,6 +216,8 @@ class OtherRounding(TorchDispatchMode):
                 if pair is None or (pair[1].dtype, pair[1].shape) != (torch.float64, result.shape):
                     pair = result, result.double() * (1 + 2.0**-52)  # Only the last place moves.
                 self._move(result, *pair, _blend_error(operator, args, kwargs))
+        if name == "_scaled_dot_product_flash_attention_for_cpu" and self._number == 2:
+            _drop_subnormal_weights(returned[0], args[2])
         return returned
 
     def _as_in_eager(self, x: torch.Tensor) -> torch.Tensor:

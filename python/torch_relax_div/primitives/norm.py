@@ -12,7 +12,7 @@ from ..ir.emitter import Emitter, compute
 from ..ir.scalar import Scalar, Size, index, like, product, replaced, select
 from ..ir.values import Tensor, constant, constant_value, dtype_of, rank_of, shape_of
 from .lowering import Lowering, in_float32, lowers
-from .reduction import averaged, moments
+from .reduction import averaged, half_square, moments
 
 R = relax.op
 
@@ -61,13 +61,14 @@ def _layer_norm_kernel(
         return x(*at, *steps) - rough - rest
 
     def element(at: list[Scalar]) -> Scalar:
-        scale = tirx.rsqrt(variance(at[:first]) + like(variance(at[:first]), epsilon))
+        half = half_variance(at[:first])
+        scale = tirx.rsqrt(half + half + like(half, epsilon))
         return deviation(at[:first], at[first:]) * scale * weight(*at[first:]) + bias(*at[first:])
 
     mean = average("sums", lambda at, k: x(*at, *k).astype("float64" if has_float64 else "float32"))
     if not has_float64:
         error = average("errors", lambda at, k: x(*at, *k) - mean(at))
-    variance = average("squares", lambda *at: deviation(*at) * deviation(*at))
+    half_variance = average("squares", lambda *at: half_square(deviation(*at)))
     return compute(list(x.shape), element, "layer_norm")
 
 

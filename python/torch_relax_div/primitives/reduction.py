@@ -118,25 +118,42 @@ def mean(e: Lowering, call: Any, x: Tensor) -> Tensor | None:
     return _mean(e, x, _axes(call), call.attrs.keepdims) if dtype_of(x).is_floating_point else None
 
 
-def corrected(e: Emitter, rough: Tensor, error: Tensor) -> Tensor:
-    """A mean plus the mean of the deviations from it, which is NaN if the first is infinite."""
-    return e.pointwise("corrected", lambda m, d: select(scalar.is_nan(d), m, m + d), rough, error)
+def _centre(e: Lowering, x: Tensor, axes: list[int], dtype: torch.dtype) -> Tensor:
+    """A mean to subtract. That of equal values is exactly theirs, or they would seem to vary."""
+    wide = e.cast(x, torch.float64 if e.traits.has_float64 else dtype)
+    mean = _mean(e, wide, axes)
+    if dtype_of(wide) is dtype_of(x):
+        error = _mean(e, e.binary(R.subtract, x, mean), axes)  # NaN if the mean is infinite.
+        mean = e.pointwise("centre", lambda m, d: select(scalar.is_nan(d), m, m + d), mean, error)
+    return e.cast(mean, dtype)
+
+
+define("centre", FPurity=True, FInferType=lambda call, _: call.args[1].ty)
+
+
+def centre(x: Tensor, mean: Tensor, axes: list[int]) -> Any:
+    """`mean` again, which keeps its axes, as torch's norms and `var_mean` find it."""
+    return call_own("centre", x, mean, axis=axes)
+
+
+@lowers(f"{NAMESPACE}.centre")
+def _own_centre(e: Lowering, call: Any, x: Tensor, _rough: Tensor) -> Tensor:
+    return _centre(e, x, [int(axis) for axis in call.attrs["axis"]], dtype_of(x))
+
+
+def half_square(deviation: Scalar) -> Scalar:
+    """A sum of whole squares could overflow where eager's, rounded otherwise, just fits."""
+    return deviation * deviation * scalar.like(deviation, 0.5)
 
 
 def moments(
     e: Lowering, x: Tensor, axes: list[int], dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The deviations, variance and mean, in float32 or float64.
-
-    The mean of equal values is exactly theirs, or they would seem to vary.
-    """
-    wide = e.cast(x, torch.float64 if e.traits.has_float64 else dtype)
-    centre = _mean(e, wide, axes)
-    if dtype_of(wide) is dtype_of(x):
-        centre = corrected(e, centre, _mean(e, e.binary(R.subtract, x, centre), axes))
-    centre = e.cast(centre, dtype)
-    deviation = e.binary(R.subtract, e.cast(x, dtype), centre)
-    return deviation, _mean(e, e.binary(R.multiply, deviation, deviation), axes), centre
+    """The deviations, variance and mean, in float32 or float64."""
+    mean = _centre(e, x, axes, dtype)
+    deviation = e.binary(R.subtract, e.cast(x, dtype), mean)
+    half = _mean(e, e.pointwise("half_square", half_square, deviation), axes)
+    return deviation, e.binary(R.add, half, half), mean
 
 
 def _spread(e: Lowering, call: Any, x: Tensor, *, root: bool) -> Tensor:

@@ -43,6 +43,31 @@ def test_layer_norm_keeps_its_digits_beside_a_large_mean():
     assert max(largest_errors(lambda x: [F.layer_norm(x, [768])], x, builds=BUILDS)) < 1e-6
 
 
+def test_a_mean_near_zero_keeps_its_digits():
+    x = torch.randn(50, 1040)
+    x += 1e-3 - x.mean(1, True)
+    assert max(largest_errors(lambda x: [torch.var_mean(x, 1)[1]], x)) < 2e-7
+
+
+def test_squares_that_just_fit_in_eager_do_not_overflow():
+    def norms(x):
+        return F.layer_norm(x, [33]), F.group_norm(x, 1)
+
+    x = torch.zeros(64, 33)
+    x[:, :4] = torch.tensor([1, 1, -1, -1]) * 2.0**63
+    x = x.gather(1, torch.rand(64, 33).argsort(1))
+    assert max(largest_errors(norms, x)) < 1e-6
+
+
+@pytest.mark.parametrize("order", [2, 3, -1, 0.5])
+def test_the_norm_of_a_dynamic_single_element_takes_no_powers(order):
+    def norms(x):
+        return torch.linalg.vector_norm(x, order, 1), torch.linalg.vector_norm(x[0], order)
+
+    single = torch.tensor([[-1e30], [1e-30], [0.13]])
+    check(norms, torch.randn(3, 4), dynamic_shapes=[{1: Dim("n")}], others=[[single]])
+
+
 @pytest.mark.parametrize("is_dynamic", [False, True])
 def test_a_long_product_does_not_drift(is_dynamic):
     def products(x):

@@ -22,6 +22,7 @@ from torch_relax_div.ir.values import constant
 ROUTES = ["plain", "compile"]
 FAULTS = ["error", "wrong", "crashed"]
 SEVERITY = ["left out", "passed", "refused", *FAULTS]
+_ROUNDS = 100  # Among thousands of near ties, some go one way in each of the usual rounds.
 
 
 def _export(program):
@@ -98,7 +99,7 @@ def _call(function, inputs):
 def _reference(function, inputs):
     """None for the transform of an empty batch, which only older versions of torch fail on."""
     try:
-        return Reference(partial(_call, function, inputs))
+        return Reference(partial(_call, function, inputs), rounds=_ROUNDS)
     except Exception as error:
         return None if "MKL FFT error" in str(error) else error
 

@@ -164,8 +164,8 @@ SAMPLING = [
     "torch.multinomial(torch.eye({x}.shape[{dim}]), 1)",
 ]
 VISION = [
-    "vision.roi_align({g}{lift}, {regions}, {small} / 2, {small}, 2, {small} - 1, {flag})",
-    "vision.roi_pool({g}{lift}, {regions}, {small} / 2, 2, {small})[0]",
+    "vision.roi_align(filled({g}{lift}), {regions}, {small} / 2, {small}, 2, {small} - 1, {flag})",
+    "vision.roi_pool(filled({g}{lift}), {regions}, {small} / 2, 2, {small})[0]",
     "vision.nms({regions}[:, 1:], torch.arange(6, dtype={g}.dtype), {small} / 8)",
 ]
 LOOPS = [
@@ -209,8 +209,13 @@ def accumulated(combine, xs):
     return torch.stack(list(accumulate(xs, combine))) if len(xs) else xs.clone()
 
 
+def filled(image):
+    """It raises for an empty image, from outside which torchvision would read."""
+    return image.clamp(max=image.max())
+
+
 with suppress(ImportError):  # Without it, its steps are never drawn.
     import torchvision  # noqa: F401
 
 SCOPE = {"torch": torch, "F": torch.nn.functional, "vision": torch.ops.torchvision}
-SCOPE |= {f.__name__: f for f in (scanned, mapped, accumulated)}
+SCOPE |= {f.__name__: f for f in (scanned, mapped, accumulated, filled)}

@@ -1,5 +1,7 @@
 """Matrix products and distances."""
 
+import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +24,8 @@ from ._prelude import (
     rank_of,
     shape_of,
 )
+
+_POWERLESS = 0, 1, math.inf, -math.inf  # Orders of norms.
 
 
 def require_one_dtype(*tensors: Tensor | None) -> None:
@@ -100,6 +104,19 @@ def bilinear(
     return torch.nn.functional.linear(
         (a[..., :, None] * b[..., None, :]).flatten(-2), weight.flatten(1), bias
     )
+
+
+@decomposition(aten.linalg_vector_norm.default)
+def vector_norm(
+    x: torch.Tensor, p: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> torch.Tensor:
+    """Eager takes no powers of a single element. Torch's rewrite sees that only in fixed sizes."""
+    norm = partial(torch._refs.linalg.vector_norm, x, dim=dim, keepdim=keepdim, dtype=dtype)
+    sizes = [x.shape[d] for d in dim] if dim and x.ndim else x.shape
+    fixed = [n for n in sizes if isinstance(n, int)]
+    if p in _POWERLESS or len(fixed) == len(sizes) or math.prod(fixed) != 1:
+        return norm(p)
+    return torch.where(x.new_full([], math.prod(sizes), dtype=torch.int64) == 1, norm(1), norm(p))
 
 
 def _distance(differences: torch.Tensor, p: float) -> torch.Tensor:

@@ -23,7 +23,7 @@ from ._prelude import (
     rank_of,
     shape_of,
 )
-from .reduction import centre
+from .reduction import centre_of
 
 
 def _operands(
@@ -52,7 +52,7 @@ def _with_statistics(
 ) -> list[Tensor]:
     """Adds the mean, and the inverse of the standard deviation."""
     x = t.widen(x)
-    mean = centre(t, x, axes)
+    mean = centre_of(t, x, axes)
     scale = t.emit(R.rsqrt(t.binary(R.add, t.emit(R.variance(x, axes, True)), epsilon)))
     if is_empty([shape_of(x)[axis] for axis in axes]):
         mean = t.full(shape_of(mean), 0, dtype_of(mean))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...primitives.reduction import corrected, count_of, unbiased
+from ...primitives.reduction import centre, count_of, unbiased
 from ._prelude import (
     R,
     Tensor,
@@ -66,10 +66,8 @@ def mean(t: Translator, x: Tensor, dims: Dims, keepdim: bool, _dtype: torch.dtyp
 converter(aten.mean.default)(lambda t, x, dtype: mean(t, x, None, False, dtype))
 
 
-def centre(t: Translator, x: Tensor, axes: list[int]) -> Tensor:
-    """A mean to subtract. That of equal values is exactly theirs, or they would seem to vary."""
-    rough = t.emit(R.mean(x, axes, True))
-    return corrected(t, rough, t.emit(R.mean(t.binary(R.subtract, x, rough), axes, True)))
+def centre_of(t: Translator, x: Tensor, axes: list[int]) -> Tensor:
+    return t.emit(centre(x, t.emit(R.mean(x, axes, True)), axes))
 
 
 def _spread(
@@ -90,7 +88,7 @@ def _spread(
         spread = t.emit(unbiased(spread, count, correction, root))
     spread = t.reshape(t.cast(spread, dtype_of(x)), shape)
     return (
-        [spread, t.reshape(t.cast(centre(t, t.widen(rows), axes), dtype_of(x)), shape)]
+        [spread, t.reshape(t.cast(centre_of(t, t.widen(rows), axes), dtype_of(x)), shape)]
         if with_mean
         else spread
     )
