@@ -8,7 +8,7 @@ from tvm import ir, relax, te, tirx
 from ..dtypes import HALVES, tvm_name
 from ..ir.emitter import compute
 from ..ir.function import INJECTIVE
-from ..ir.scalar import Scalar, Size, all_of, index, like, product, ravel, unravel
+from ..ir.scalar import Scalar, Size, all_of, ceil_div, index, like, product, ravel, unravel
 from ..ir.tags import AwaitsBias
 from ..ir.values import Tensor, are_ones, dtype_of, is_empty, rank_of, shape_of
 from ..ir.windows import is_inside, tap, zero_outside
@@ -150,18 +150,22 @@ def _wide_transposed(e: Lowering, call: Any, x: Tensor, weight: Tensor) -> Tenso
     attrs, (channels, outputs, *window) = call.attrs, shape_of(weight)
     inputs, taps = channels // attrs.groups, product(window)
     is_shallow = not isinstance(inputs, int) or inputs < _FEWEST_PACKED_CHANNELS
+    # Without dilation, the taps that reach an output lie a stride apart.
+    jumps = [int(s) if int(d) == 1 else 1 for s, d in zip(attrs.strides, attrs.dilation)]
 
     def by_tap(at: list[Scalar], w: Any) -> Scalar:
         group, *steps, output = unravel(at[0], [attrs.groups, *window, outputs])
         return w(group * inputs + at[1], output, *steps)
 
     def describe(source: Any, *weights: Any) -> Any:
-        axes = [
-            te.reduce_axis((index(0), index(n)), "k") for n in (*window, *[inputs] * is_shallow)
-        ]
-        steps = [axis.var for axis in axes[: len(window)]]
+        extents = [*map(ceil_div, window, jumps), *[inputs] * is_shallow]
+        axes = [te.reduce_axis((index(0), index(n)), "k") for n in extents]
 
         def element(at: list[Scalar]) -> Scalar:
+            steps = [
+                k.var * jump + (i + int(padding)) % jump
+                for k, jump, i, padding in zip(axes, jumps, at[2:], attrs.padding)
+            ]
             group, output = (
                 (at[1] // outputs, at[1] % outputs) if attrs.groups > 1 else (index(0), at[1])
             )
@@ -176,7 +180,7 @@ def _wide_transposed(e: Lowering, call: Any, x: Tensor, weight: Tensor) -> Tenso
                     at[0], ravel([group, *steps, output], [attrs.groups, *window, outputs]), *pixel
                 )
             hits = all_of(index(offset % stride).equal(0) for offset, stride in offsets)
-            reaches = tirx.all(hits, is_inside(pixel, shape_of(x)[2:]))
+            reaches = tirx.all(hits, is_inside([*pixel, *steps], [*shape_of(x)[2:], *window]))
             return te.sum(tirx.if_then_else(reaches, value, like(value, 0)), axis=axes)
 
         return compute(shape_of(call), element, "transposed_conv")
