@@ -16,6 +16,7 @@ from tvm.target import Target, codegen
 from ..backends import get_pipeline, resolve_target
 from ..backends.cpu.threads import with_thread_hooks
 from ..backends.cuda.memory import with_borrowed_memory
+from ..backends.phases import unchecked
 from ..frontend.capture import module as capture_module
 from ..frontend.entry_points import export_entry_points, translate_entry_points
 from ..frontend.pairs import is_complex
@@ -32,7 +33,7 @@ from ..runtime.stored import move_to_huge_pages
 from ..runtime.tvm_machine import tvm_series
 from ..runtime.with_torch import to_stored
 from .cache import Entry
-from .linking import count_parts, library_in_parts, linker_for, shared_library, triple_of, unchecked
+from .linking import count_parts, library_in_parts, linker_for, shared_library, triple_of
 from .progress import progress
 
 

@@ -20,15 +20,11 @@ from tvm.support import cc
 from tvm.target import Target, codegen
 
 from ..backends.cpu.threads import with_thread_hooks
+from ..backends.phases import unchecked
 from ..runtime.processor import architecture
 
 _OBJECTS = ("lib0.o", "devc.o")  # What `export_library` writes: the kernels, and the rest.
 _FEWEST_KERNELS = 6  # That repay an object file of their own.
-
-
-def unchecked() -> tvm.transform.PassContext:
-    """The runtime and `main` check every argument, so each kernel need not check again."""
-    return tvm.transform.PassContext(config={"tirx.disable_assert": True})
 
 
 def triple_of(target: Target) -> str:

@@ -34,3 +34,8 @@ def as_pass(
         return module
 
     return pipeline
+
+
+def unchecked() -> tvm.transform.PassContext:
+    """For kernels whose caller has checked every argument, as the runtime and `main` do."""
+    return tvm.transform.PassContext(config={"tirx.disable_assert": True})

@@ -1,4 +1,4 @@
-"""Concatenations that need no kernel, max pooling, depthwise runs, Winograd, and recurrence."""
+"""Joins and padding that need no kernel, max pooling, depthwise runs, Winograd, and recurrence."""
 
 import math
 
@@ -50,23 +50,58 @@ JOINS = {
 }
 
 
-def joined(name, x):
-    (model := Joined(JOINS[name]))(x)
+def joined(function, x):
+    (model := Joined(function))(x)
     model.layers = nn.ModuleList(y for y in model.layers if type(y) is nn.Conv2d)
-    return lambda x: JOINS[name](x, *model.layers, *[None] * (4 - len(model.layers)))
+    return lambda x: function(x, *model.layers, *[None] * (4 - len(model.layers)))
 
 
 @pytest.mark.parametrize("name", JOINS)
 def test_a_concatenation(name):
     x = torch.randn(2, 4, 6, 7)
     others, shapes = [[torch.randn(5, 4, 6, 7)]], [{0: Dim("batch", min=2)}]
-    check(joined(name, x), x, builds=["tuned"], dynamic_shapes=shapes, others=others)
+    check(joined(JOINS[name], x), x, builds=["tuned"], dynamic_shapes=shapes, others=others)
 
 
 @pytest.mark.parametrize("name", ["branches", "one reads another", "dense", "normalised"])
 def test_kernels_write_into_the_whole(name):
     x = torch.randn(2, 4, 6, 7)
-    assert not [x for x in called_kernels(joined(name, x), x) if "concat" in x or "copy" in x]
+    assert not [
+        x for x in called_kernels(joined(JOINS[name], x), x) if "concat" in x or "copy" in x
+    ]
+
+
+def framed(x):
+    return F.pad(x, (1, 2, 0, 3), value=-1.5)
+
+
+PADDINGS = {
+    "of an epilogue": lambda x, a, b, *_: b(framed(a(x).relu())),
+    "then a map": lambda x, a, b, *_: b(framed(a(x)).sin() + framed(x)[:, :1]),
+    "of a window": lambda x, a, b, *_: F.conv2d(b(a(x)), torch.ones(4, 19, 3, 3), None, 2, 1),
+    "of a pool": lambda x, a, b, *_: b(framed(F.max_pool2d(a(x), 1))),
+    "of rows": lambda x, *_: F.pad(x @ x.mT, (0, 0, 2, 1)).exp() @ x,
+    "twice": lambda x, a, b, *_: b(framed(framed(a(x)) * 2)),
+    "read twice": lambda x, a, b, *_: b((y := framed(a(x))) + y.flip(3)),
+    "in two ways": lambda x, a, b, *_: b(F.pad(y := a(x), (1, 0)) - F.pad(y, (0, 1))),
+    "of channels": lambda x, a, b, *_: b(F.pad(a(x), (0, 0, 1, 1, 1, 2), value=2)),
+    "of a result": lambda x, a, b, *_: (framed(a(x)), b(x).relu()),
+}
+
+
+@pytest.mark.parametrize("name", PADDINGS)
+def test_a_padding(name):
+    x, others = torch.randn(2, 4, 6, 7), [[torch.randn(3, 4, 6, 40)]]
+    model, shapes = joined(PADDINGS[name], x), [{0: Dim.DYNAMIC, 3: Dim.DYNAMIC}]
+    check(model, x, builds=["tuned"])
+    check(model, x, builds=["tuned"], dynamic_shapes=shapes, others=others)
+
+
+@pytest.mark.parametrize(("name", "layers"), list(zip(PADDINGS, [2, 2, 3, 3])))
+def test_a_kernel_writes_into_the_padded_tensor(name, layers):
+    x = torch.randn(2, 4, 6, 7)
+    model = joined(lambda *args: PADDINGS[name](*args).sum(), x)
+    assert len(called_kernels(model, x)) == layers + 1
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

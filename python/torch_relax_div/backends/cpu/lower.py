@@ -1,34 +1,23 @@
 """Replaces each dataflow block's operators with generated kernels, and folds its constants."""
 
-from collections import Counter
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
 import tvm
-from tvm import ir, relax, tirx
-from tvm.target import Target
+from tvm import ir, relax
 
-from ...ir.scalar import Scalar, product
 from ...ir.tags import InPlace, tag_of
+from .fold import Call, Folding
 from .graph.lift import Lifter
 from .graph.nodes import Node, Source
 from .graph.plan import Plan
 from .kernels.flags import attach_flags
 from .kernels.kernel import Kernel
 from .kernels.rows import Group, group_rows, write_group
-from .machine import Machine, host_target
+from .machine import Machine
 
 _CALL_IN_PLACE = ir.Op.get("relax.call_tir_inplace")
-_MOST_UNOPTIMISED_WORK = 1 << 20  # Elements. Up to this, running takes less time than optimising.
-
-
-@dataclass(frozen=True)
-class _Call:
-    name: str
-    function: tirx.PrimFunc
-    inputs: list[Node]
-    sizes: list[Scalar]
-    outputs: dict[Node, relax.TensorType]
 
 
 def _is_write(module: tvm.IRModule, value: Any) -> bool:
@@ -36,7 +25,7 @@ def _is_write(module: tvm.IRModule, value: Any) -> bool:
     return is_in_place and isinstance(tag_of(module[value.args[0]]), InPlace)
 
 
-def _write_kernel(group: Group, plan: Plan, machine: Machine) -> _Call:
+def _write_kernel(group: Group, plan: Plan, machine: Machine) -> Call:
     kernel = Kernel(plan, machine)
     write_group(kernel, group)
     root = group.root
@@ -46,46 +35,7 @@ def _write_kernel(group: Group, plan: Plan, machine: Machine) -> _Call:
     outputs = {node: relax.TensorType(list(ty.shape), ty.dtype) for node, ty in buffers.items()}
     parts = [plan.anchors.get(root, root), *reversed(group.row_axes)]
     name = "_".join(list(dict.fromkeys(node.name for node in parts))[:3])
-    return _Call(name, function, inputs, sizes, outputs)
-
-
-def _fold(calls: dict[Node, _Call], wanted: set[Node]) -> dict[Node, Any]:
-    """Runs the constant kernels, from one build. Returns the constants that are `wanted`."""
-    if not calls:
-        return {}
-    builder = relax.BlockBuilder()
-    names = {
-        node: builder.add_func(call.function, "fold").name_hint for node, call in calls.items()
-    }
-    work: Counter[str] = Counter()
-    for node, name in names.items():
-        work[name] += product(
-            [*node.shape, *getattr(node, "extents", []), *getattr(node, "depth", [])]
-        )
-    kernels: dict[str, Any] = {}
-    for level in (0, 2):
-        functions = {
-            name: f.with_attr("global_symbol", name.name_hint)
-            for name, f in builder.get().functions_items()
-            if (work[name.name_hint] > _MOST_UNOPTIMISED_WORK) == bool(level)
-        }
-        with Target({**host_target().export(), "opt-level": level}) as target:
-            library = functions and tirx.build(tvm.IRModule(functions), target)
-        kernels |= {name.name_hint: library[name.name_hint] for name in functions}
-    readers = Counter(operand for call in calls.values() for operand in call.inputs)
-    tensors: dict[Node, Any] = {}
-    for node, call in calls.items():
-        shape = [int(size) for size in call.outputs[node].shape.values]
-        tensors[node] = tvm.runtime.empty(shape, str(call.outputs[node].dtype))
-        arguments = [
-            x.expression.value if isinstance(x, Source) else tensors[x] for x in call.inputs
-        ]
-        kernels[names[node]](*arguments, tensors[node])
-        readers.subtract(call.inputs)
-        for operand in call.inputs:
-            if not readers[operand] and operand not in wanted:
-                tensors.pop(operand, None)
-    return {node: relax.const(tensor) for node, tensor in tensors.items() if node in wanted}
+    return Call(name, function, inputs, sizes, outputs)
 
 
 @tvm.transform.module_pass(opt_level=0)
@@ -164,13 +114,14 @@ class _Lowering:
             exports[x]: position for x, position in reversed(first_uses.items()) if x in exports
         }
         attach_flags(graph.nodes, plan, groups, uses)
-        calls = {
-            node: _write_kernel(groups[node], plan, self._machine)
-            for node in graph.nodes
-            if node in groups
-        }
-        folded = {node: calls.pop(node) for node in list(calls) if node.is_constant}
-        values = _fold(folded, {operand for call in calls.values() for operand in call.inputs})
+
+        def written(is_constant: bool) -> dict[Node, Call]:
+            roots = (x for x in graph.nodes if x in groups and x.is_constant == is_constant)
+            return {root: _write_kernel(groups[root], plan, self._machine) for root in roots}
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            folding, calls = Folding(written(True), threads), written(False)
+        values = folding.constants({operand for call in calls.values() for operand in call.inputs})
 
         bindings: list[Any] = []
         waiting = []  # Exported variables. A flag's node has no value until its host has run.
@@ -190,7 +141,7 @@ class _Lowering:
             waiting = [x for x in waiting if exports[x] not in values]
         return relax.DataflowBlock(bindings)
 
-    def _call(self, call: _Call, values: dict[Node, Any]) -> list[Any]:
+    def _call(self, call: Call, values: dict[Node, Any]) -> list[Any]:
         """The bindings that run a kernel. Its outputs are added to `values`."""
         callee, types = self.builder.add_func(call.function, call.name), list(call.outputs.values())
         arguments = [*(values[x] for x in call.inputs), *call.sizes]

@@ -1,15 +1,15 @@
 """Convolutions as graph nodes. They keep the channels of a pixel next to each other."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ....ir.scalar import Scalar, Size, literal, product
-from ....ir.windows import is_inside, tap
+from ....ir.scalar import Scalar, Size, product, replaced
+from ....ir.windows import tap
 from . import winograd
 from .builder import Graph
 from .dots import DotProduct
-from .nodes import Access, Contraction, Map, Node, Reader, Reduce, is_unit, typical, value_dtype
+from .nodes import Access, Contraction, Map, Node, Reader, Reduce, is_unit, typical
+from .padding import Frame
 from .products import ACCUMULATORS, choose_tile, is_packed_by_tasks, pack, sum_of_products
 
 _FEW_CHANNELS = 4  # An image of so few is not worth turning.
@@ -26,23 +26,15 @@ class Depthwise:
     dilation: list[int]
 
 
-def _padded(image: Node, before: list[int]) -> Callable[[Reader, list[Scalar]], Scalar]:
-    def element(reader: Reader, at: list[Scalar]) -> Scalar:
-        inner = [i - width for i, width in zip(at[2:], before)]
-        inside = is_inside(inner, image.shape[2:])
-        zero = literal(0, value_dtype(image.dtype))
-        return reader.choose(inside, lambda: reader.read(image, [*at[:2], *inner]), lambda: zero)
-
-    return element
-
-
 def _channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
-def _padded_sizes(image: Node, padding: list[int]) -> list[Size]:
+def _padded_shape(image: Node, padding: list[int]) -> tuple[list[Size], list[int]]:
+    """Also where the image starts in it."""
     sizes = image.shape[2:]
-    return [n + before + after for n, before, after in zip(sizes, padding, padding[len(sizes) :])]
+    padded = [n + a + b for n, a, b in zip(sizes, padding, padding[len(sizes) :])]
+    return [*image.shape[:2], *padded], [0, 0, *padding[: len(sizes)]]
 
 
 def _staged(graph: Graph, image: Node, padding: list[int], may_stay: bool = False) -> Node:
@@ -51,10 +43,8 @@ def _staged(graph: Graph, image: Node, padding: list[int], may_stay: bool = Fals
     is_ready = image.long_axes[-1:] == [1] or is_unit(image.shape[1]) or may_stay
     if is_ready and not any(padding):
         return image
-    shape = [*image.shape[:2], *_padded_sizes(image, padding)]
-    staged = Map("pad", shape, image.dtype, _padded(image, padding[: rank - 2]))
-    staged.order, staged.is_view = image.order if may_stay else _channels_last(rank), False
-    return graph.add(staged)
+    frame = Frame.of_number(image, *_padded_shape(image, padding))
+    return graph.add(frame.stored(image.order if may_stay else _channels_last(rank)))
 
 
 def convolution(
@@ -138,8 +128,8 @@ def _by_dots(
     narrow = dots.weight(
         weight, [*window, inputs], outputs, tile.columns, lambda k, n: [n, k[-1], *k[:-1]]
     )
-    padded = [shape[0], channels, *_padded_sizes(image, padding)]
-    staged = dots.staged(image, padded, [0, 0, *padding[: len(window)]], order)
+    padded, before = _padded_shape(image, padding)
+    staged = dots.staged(image, replaced(padded, 1, channels), before, order)
     node = Contraction(
         "conv", shape, dots.dot.total, [], rows, outputs, [*window, channels], tile, staged,
         narrow.words, lambda _, row, step: [row[0], step[-1], *source(row[1:], step)],
@@ -163,12 +153,12 @@ def _direct(
     taps = Map("pack", weight.shape, weight.dtype, lambda reader, at: reader.read(weight, at))
     taps.order, taps.is_view = [*range(1, len(shape)), 0], False
     graph.add(taps)
-    padded = _padded(image, padding[: len(shape) - 2])
+    padded = Frame.of_number(image, *_padded_shape(image, padding))
 
     def factors(reader: Reader, at: list[Scalar], step: list[Scalar]) -> tuple[Scalar, Scalar]:
         channel, *window = step
         pixel = [at[0], at[1] if is_depthwise else channel, *source(at[2:], window)]
-        return padded(reader, pixel), reader.read(taps, [at[1], *step])
+        return padded.element(reader, pixel), reader.read(taps, [at[1], *step])
 
     name = "depthwise_conv" if is_depthwise else "conv"
     node = sum_of_products(name, shape, dtype, weight.shape[1:], factors)

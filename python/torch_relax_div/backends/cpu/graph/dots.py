@@ -10,11 +10,11 @@ from tvm_ffi import StructuralKey
 
 from ....ir.function import substitute
 from ....ir.scalar import Scalar, Size, ceil_div, literal, product, unravel
-from ....ir.windows import is_inside
 from ..microkernels import Dot, packed_word
 from .builder import Graph
 from .compose import Composer
-from .nodes import Map, Node, Reader, Reduce, Source, same_size, value_dtype
+from .nodes import Map, Node, Reader, Reduce, Source, same_shape, value_dtype
+from .padding import Frame
 from .weights import Format, NarrowWeight, lies_in, panels
 
 _LONGEST_SUM = 1 << 15  # Of products of bytes, which int32 then holds.
@@ -45,7 +45,11 @@ def _narrow(graph: Graph, node: Node, channel: int | None) -> _Narrow | None:
         is_by_channel = is_by_channel and source.shape[axis] == node.shape[channel or 0]
         if (scale.shape or zero.shape) and not is_by_channel:
             return None
-    elif isinstance(source, Map) and source.is_cast and _reads_in_place(source):
+    elif (
+        isinstance(source, Map)
+        and source.is_cast
+        and same_shape(source.shape, source.accesses[0].operand.shape)
+    ):
         codes, scale, zero = source.accesses[0].operand, None, None
     else:
         return None
@@ -54,11 +58,6 @@ def _narrow(graph: Graph, node: Node, channel: int | None) -> _Narrow | None:
         return reader.read(codes, [substitute(i, dict(zip(axes, position))) for i in at])
 
     return _Narrow(codes, read, zero, scale)
-
-
-def _reads_in_place(node: Map) -> bool:
-    shape = node.accesses[0].operand.shape
-    return len(shape) == len(node.shape) and all(map(same_size, shape, node.shape))
 
 
 def _lies_in(node: Node | None, low: int, high: int) -> bool:
@@ -110,26 +109,17 @@ class DotProduct:
     def staged(self, left: Node, shape: list[Size], before: list[int], order: list[int]) -> Node:
         """The left operand as the instruction reads it, padded to that shape."""
 
-        def element(reader: Reader, at: list[Scalar]) -> Scalar:
-            inner = [i - width for i, width in zip(at, before)]
-
-            def code() -> Scalar:
-                return self._left.read(reader, inner).astype(self.dot.total)
-
-            if all(map(same_size, shape, left.shape)):
-                value = code()
-            else:
-                value = reader.choose(
-                    is_inside(inner, left.shape), code, lambda: self._zero(reader)
-                )
-            return (value + self._shift if self._shift else value).astype(
-                value_dtype(self.dot.left)
-            )
+        def shifted(code: Scalar) -> Scalar:
+            code = code.astype(self.dot.total)
+            return (code + self._shift if self._shift else code).astype(value_dtype(self.dot.left))
 
         def make() -> Node:
-            node = Map("narrow", shape, self.dot.left, element)
-            node.order, node.is_view, node.is_cast = order, False, False
-            return self._graph.add(node)
+            inner = Map(
+                "narrow", left.shape, self.dot.left, lambda r, at: shifted(self._left.read(r, at))
+            )
+            inner.is_view = inner.is_cast = False
+            frame = Frame(self._graph.add(inner), shape, before, lambda r: shifted(self._zero(r)))
+            return self._graph.add(frame.stored(order))
 
         return self._graph.once((left, self.dot, *before, StructuralKey(shape)), make)
 

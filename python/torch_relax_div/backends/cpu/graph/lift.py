@@ -26,6 +26,7 @@ from .convolutions import convolution
 from .fourier import fourier, suits_vectors
 from .joins import MOST_JOINED, concatenation
 from .nodes import Map, Node, Reader, Reduce, typical
+from .padding import is_plain_padding, pad
 from .pooling import is_plain_pooling, max_pool
 from .products import ACCUMULATORS, matmul
 from .recurrence import recurrence
@@ -58,6 +59,7 @@ _POOLS = [f"relax.nn.max_pool{rank}d" for rank in (1, 2, 3)]
 _NODES: dict[str, Any] = {
     **CONTRACTIONS,
     "relax.floor_divide": _floor_divide,
+    "relax.nn.pad": pad,
     **dict.fromkeys(_POOLS, max_pool),
     f"relax.{NAMESPACE}.attention": attention,
     f"relax.{NAMESPACE}.recurrence": recurrence,
@@ -91,6 +93,7 @@ KEPT: dict[str, Any] = {
     f"relax.{NAMESPACE}.recurrence": Lowering.keep,
     f"relax.{NAMESPACE}.fourier": _keep_if(suits_vectors),
     "relax.concat": _keep_if(_is_plain_concatenation),
+    "relax.nn.pad": _keep_if(is_plain_padding),
     **dict.fromkeys(_POOLS, _keep_if(is_plain_pooling)),
     **dict.fromkeys(CONTRACTIONS, _keep_product),
     **dict.fromkeys(("relax.nn.attention", "relax.nn.attention_bias"), lower_attention),

@@ -36,6 +36,10 @@ def same_size(a: Size, b: Size) -> bool:
     return tvm_ffi.structural_equal(index(a), index(b))
 
 
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(same_size, a, b))
+
+
 def typical(size: Size, each: int = 192) -> int:
     """A size for weighing choices, if `each` dynamic one is that. The default favours no tile."""
     if isinstance(size, int):
@@ -124,6 +128,7 @@ class Map(Node):
     element: Element
     is_reshape: bool = False
     join: Any = field(default=None, kw_only=True)  # The `Join` of a concatenation.
+    frame: Any = field(default=None, kw_only=True)  # The `Frame` of a padding.
 
     def __post_init__(self) -> None:
         super().__post_init__()

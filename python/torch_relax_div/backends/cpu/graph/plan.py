@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from .joins import house_parts
-from .nodes import Map, Node, Source, is_anchor, is_unit, same_size
+from .nodes import Map, Node, Source, is_anchor, is_unit, same_shape, same_size, typical
 
 _LIGHT_COST = 6  # So cheap that computing it again beats storing it.
 _LARGEST_KERNEL_COST = 600  # Longer expressions take TVM too long to simplify.
 _DEEPEST = 64  # A kernel is written by recursion, through the nodes that are inlined into it.
+_FEWEST_TURNED = 16  # Channels.
 _ALWAYS_FOLDED = 1 << 16  # A constant of up to this many elements is computed at build time.
 
 
@@ -21,6 +22,18 @@ class _Use:
     root: Node
     path: Any = None  # None if every read on the way was flat; else what tells the ways apart.
     repeats: bool = False
+    pad: Map | None = None  # One padding on the way counts as flat.
+
+    def then(self, node: Node, number: int) -> "_Use":
+        """The use that this one makes of an operand of `node`."""
+        access = node.accesses[number]
+        if access.is_flat:
+            return self
+        repeats = self.repeats or access.repeats
+        is_pad = isinstance(node, Map) and node.frame and node.frame.inner is access.operand
+        if isinstance(node, Map) and is_pad and self.path is None and self.pad is None:
+            return _Use(self.root, None, repeats, node)
+        return _Use(self.root, (self.path, self.pad, node, number), repeats)
 
 
 class Plan:
@@ -29,6 +42,7 @@ class Plan:
         self.exported = set(exported)
         self.stored: set[Node] = set()
         self.anchors: dict[Node, Node] = {}  # From an epilogue to the node that it finishes.
+        self.pads: dict[Node, Map] = {}  # From an epilogue to the padding within it.
         for node in nodes:
             # An exported node is computed on each call, so that the caller may write to it.
             operands = (access.operand for access in node.accesses)
@@ -40,7 +54,9 @@ class Plan:
         for node in self.exported:
             node.order = sorted(node.order)
         for epilogue, anchor in self.anchors.items():
-            if epilogue not in self.exported and _same_long_shape(epilogue, anchor):
+            if epilogue in self.pads:
+                epilogue.order = anchor.order
+            elif epilogue not in self.exported and _same_long_shape(epilogue, anchor):
                 _copy_order(anchor, epilogue)
         for node, readers in self._flat_readers.items():
             # An epilogue runs in its anchor's order, and would gather an operand in another.
@@ -89,7 +105,9 @@ class Plan:
                     self._flat_readers[node] = {use.root for use in own if use.path is None}
                 own, depths[node] = {_Use(node)}, 0
             elif is_anchor(node):
-                self.anchors[next(iter(own)).root] = node
+                (use,) = own
+                self.anchors[use.root] = node
+                self.pads |= {use.root: use.pad} if use.pad else {}
             depth = depths[node] + 1 + getattr(node, "cost", 0) // 16
             for number, access in enumerate(node.accesses):
                 depths[access.operand] = max(depths[access.operand], depth)
@@ -97,8 +115,7 @@ class Plan:
                     in_memory.add(access.operand)
                     continue
                 for use in own:
-                    path = use.path if access.is_flat else (use.path, node, number)
-                    uses[access.operand].add(_Use(use.root, path, use.repeats or access.repeats))
+                    uses[access.operand].add(use.then(node, number))
                     kernel_costs[use.root] += getattr(node, "cost", 0)
 
     def _can_ride(self, node: Node, uses: set[_Use], kernel_costs: dict[Node, int]) -> bool:
@@ -112,12 +129,27 @@ class Plan:
             return False
         if is_anchor(node):
             is_free = type(use.root) is Map and use.root not in self.anchors
-            return is_free and not others and use.path is None
+            return is_free and not others and use.path is None and self._stores_well(node, use)
         if type(node) is not Map:
             return False
         if node in self._light:
             return True
         return not others and not use.repeats and kernel_costs[use.root] < _LARGEST_KERNEL_COST
+
+    def _stores_well(self, anchor: Node, use: _Use) -> bool:
+        """Whether its vectors would be stored whole. A map turns them quicker than a scatter."""
+        if use.pad is None:
+            axes = anchor.long_axes
+            is_turned = use.root in self.exported and axes[-1:] != sorted(axes)[-1:]
+            return not (is_turned and typical(anchor.shape[axes[-1]]) >= _FEWEST_TURNED)
+        root, frame = use.root, use.pad.frame
+        is_alike = same_shape(anchor.shape, frame.inner.shape) and same_shape(
+            root.shape, frame.shape
+        )
+        if not is_alike or root in self.exported or root in self.homes:
+            return False
+        axes = [axis for axis in anchor.order if not is_unit(root.shape[axis])]
+        return len(axes) > 1 and axes[-1] not in frame.axes
 
 
 def _is_worth_folding(node: Node) -> bool:

@@ -1,6 +1,6 @@
 """Computes an error flag in the pass that reads the same data anyway, as a division does."""
 
-from ..graph.nodes import Map, Node, Reduce, is_unit, same_size
+from ..graph.nodes import Map, Node, Reduce, is_unit, same_shape
 from ..graph.plan import Plan
 from .rows import Group, memory_operands
 
@@ -9,7 +9,7 @@ _REACH = 64  # How many nodes on a host is looked for.
 
 def _same_domain(flag: Reduce, host: Node) -> bool:
     a, b = ([size for size in shape if not is_unit(size)] for shape in (flag.extents, host.shape))
-    return len(a) == len(b) and all(map(same_size, a, b))
+    return same_shape(a, b)
 
 
 def attach_flags(

@@ -1,7 +1,7 @@
 """One kernel being written: its buffers, and the values of the nodes inlined into it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import tvm_ffi
@@ -10,7 +10,7 @@ from tvm import ir, sym, tirx
 from ....ir.code import Buffer, Code, Statement, buffer, load
 from ....ir.function import SCHEDULED, prim_func
 from ....ir.scalar import Scalar, Size, index, like, literal, replaced, scope, share, to_bits
-from ..graph.nodes import Map, Node, Source, is_unit, reshaped
+from ..graph.nodes import Element, Map, Node, Source, is_unit, reshaped
 from ..graph.plan import Plan
 from ..llvm.statements import imported
 from ..machine import PARALLEL_WORK, Machine, is_worth_threads
@@ -45,9 +45,9 @@ class Kernel:
         self.local: dict[
             Node, tuple[Buffer, list[int]]
         ] = {}  # Scratch, and the axes that it lacks.
-        self.given: dict[Node, Scalar] = {}  # The accumulator of an anchor, in its epilogue.
         self.workspaces: list[Buffer] = []  # Scratch that is too large for the stack.
         self.flags: list[Node] = []  # Outputs that start at 0, and that any thread may set.
+        self._replaced: dict[Node, Element] = {}
         self._flat: dict[Node, Buffer] = {}
         self._cases: list[tuple[Scalar, list[Statement], Statement, list[Buffer]]] = []
         self._prologue: list[Statement] = []
@@ -83,6 +83,11 @@ class Kernel:
         yield (is_possible := not isinstance(condition, tirx.IntImm) or bool(condition.value))
         if is_possible:
             self._end_case(condition)
+
+    def end_body(self) -> None:
+        """Cases may follow it."""
+        if not self._cases:
+            self._end_case(True)
 
     def _end_case(self, condition: Any) -> None:
         body = self.code.finish()
@@ -121,9 +126,18 @@ class Kernel:
         finally:
             self._known.pop()
 
+    @contextmanager
+    def replacing(self, node: Node, element: Element) -> Iterator[None]:
+        self._replaced[node] = element
+        yield
+        del self._replaced[node]
+
+    def element(self, node: Map, position: list[Scalar]) -> Scalar:
+        return self._replaced.get(node, node.element)(self, position)
+
     def read(self, node: Node, position: Sequence[Scalar]) -> Scalar:
-        if node in self.given:
-            return self.given[node]
+        if node in self._replaced:
+            return self._replaced[node](self, list(position))
         if isinstance(node, Source) and node.is_number:
             # Behind a variable, it is LLVM that folds it, by IEEE's rules.
             return share(tirx.FloatImm(node.dtype, node.expression.value.numpy().item()))
@@ -157,10 +171,16 @@ class Kernel:
         if root is anchor:
             return *self.locate(root, position), total
         assert isinstance(root, Map)
-        position = [self.simplify(i) for i in reshaped(position, anchor.shape, root.shape)]
-        self.given[anchor] = total
-        value = self.value(lambda: to_storage(root.element(self, position), root.dtype))
-        del self.given[anchor]
+        if pad := self.plan.pads.get(root):
+            position = [i + width for i, width in zip(position, pad.frame.before)]
+        else:
+            position = reshaped(position, anchor.shape, root.shape)
+        position = list(map(self.simplify, position))
+        with (
+            self.replacing(anchor, lambda *_: total),
+            self.replacing(pad, pad.frame.inside) if pad else nullcontext(),
+        ):
+            value = self.value(lambda: to_storage(self.element(root, position), root.dtype))
         return *self.locate(root, position), value
 
     def finish(self, outputs: list[Node]) -> tuple[tirx.PrimFunc, list[Node], list[Scalar]]:
@@ -170,8 +190,7 @@ class Kernel:
         whole = Code()
         for flag in (self.parameters[node] for node in self.flags):
             whole.store(flag, [0] * len(flag.ty.shape), literal(0, "uint8"))
-        if not self._cases:
-            self._end_case(True)
+        self.end_body()
         for condition, prologue, body, workspaces in self._cases:
             with whole.when(condition):
                 whole.emit(tirx.stmt_seq(*prologue, imported(body, tensors, workspaces)))

@@ -15,6 +15,7 @@ from ..graph.plan import Plan
 from ..graph.recurrence import Recurrence
 from ..machine import Machine, is_worth_threads
 from .attention import write_attention
+from .border import write_border
 from .depthwise import write_depthwise
 from .fourier import write_fourier
 from .gemm import write_contraction
@@ -178,6 +179,8 @@ def write_group(kernel: Kernel, group: Group) -> None:
         return
     if not members:
         _write_node(kernel, root, {}, parallel=True)
+        if isinstance(root, Map) and root in kernel.plan.pads:
+            write_border(kernel, root, kernel.plan.pads[root])
         return
     extents = [root.shape[axis] for axis in group.row_axes[root][: group.depth]]
     work = sum(product([*node.shape, *getattr(node, "extents", [])]) for node in group.row_axes)
