@@ -349,7 +349,7 @@ def test_the_printer_refuses_a_statement_that_it_does_not_know():
     with code.repeat_while(tvm.tirx.Var("flag", "bool")):
         pass
     with pytest.raises(NotImplementedError, match="While"):
-        imported(code.finish(), {}, [])
+        imported(code.finish(), {}, [], Machine.of(trd.host_target()))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32], ids=str)

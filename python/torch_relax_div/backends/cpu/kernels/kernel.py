@@ -193,7 +193,9 @@ class Kernel:
         self.end_body()
         for condition, prologue, body, workspaces in self._cases:
             with whole.when(condition):
-                whole.emit(tirx.stmt_seq(*prologue, imported(body, tensors, workspaces)))
+                whole.emit(
+                    tirx.stmt_seq(*prologue, imported(body, tensors, workspaces, self.machine))
+                )
         buffers = list(inputs.values()), [self.parameters[node] for node in outputs]
         function, sizes = prim_func(*buffers, whole.finish(), SCHEDULED)
         starts = {variable: index(start) for start, variable in self._starts.items()}

@@ -9,6 +9,7 @@ from tvm import ir, tirx
 from ....ir.function import collect
 from ....ir.intrinsics import EXTERN, IF_THEN_ELSE, IS_NAN, REINTERPRET, c_function
 from ....ir.scalar import Scalar, kind, like, scope
+from ..machine import Machine
 from ..microkernels import BY_INTRINSIC, Dot
 from . import vector_math
 from .builder import Builder, Value, bits, constant, is_supported, mangled, type_name
@@ -71,8 +72,9 @@ def _sign(value: Value) -> str:
 class Expressions(Builder):
     """Integer arithmetic wraps, and nothing is rearranged. A product that is shared is rounded."""
 
-    def __init__(self) -> None:
+    def __init__(self, machine: Machine) -> None:
         super().__init__()
+        self._converts_int64 = "avx512dq" in machine.features  # In vectors, to and from floats.
         self.values: dict[Scalar, Value] = {}  # Of variables; a buffer's is its address.
         self.lanes = 1
         self.mask: Value | None = None  # The lanes that are running, unless all are.
@@ -210,9 +212,10 @@ class Expressions(Builder):
             return self._call(node)
         if form is tirx.Cast:
             value = self.evaluate(node.value)
-            if value.lanes > 1 and value.dtype == "int64" and kind(node) in _WIDE_FLOATS:
+            is_emulated = value.lanes > 1 and not self._converts_int64
+            if is_emulated and value.dtype == "int64" and kind(node) in _WIDE_FLOATS:
                 return self._expand(partial(vector_math.to_float, kind(node)), value)
-            if value.lanes > 1 and value.dtype in _WIDE_FLOATS and kind(node) == "int64":
+            if is_emulated and value.dtype in _WIDE_FLOATS and kind(node) == "int64":
                 return self._expand(vector_math.to_int64, value)
             return self.cast(value, kind(node))
         if form is tirx.Select:

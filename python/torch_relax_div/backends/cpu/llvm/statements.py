@@ -162,9 +162,9 @@ class _Function:
 
 
 @lru_cache(maxsize=256)  # A model repeats its layers.
-def _printed(function: _Function) -> tuple[str, str]:
+def _printed(function: _Function, machine: Machine) -> tuple[str, str]:
     """Its name and its text."""
-    printer = _Statements()
+    printer = _Statements(machine)
     printer.values.update({x: Value(printer.fresh(), "ptr") for x in function.buffers})
     printer.values.update({x: Value(printer.fresh(), kind(x)) for x in function.scalars})
     parameters = [str(x).replace("ptr", "ptr noalias") for x in printer.values.values()]
@@ -181,7 +181,9 @@ def _is_parallel(body: Statement) -> bool:
     return isinstance(body, tirx.For) and body.kind == tirx.ForKind.PARALLEL
 
 
-def imported(body: Statement, tensors: dict[Buffer, Buffer], workspaces: list[Buffer]) -> Statement:
+def imported(
+    body: Statement, tensors: dict[Buffer, Buffer], workspaces: list[Buffer], machine: Machine
+) -> Statement:
     """`body` as a call. `tensors` maps its flat buffers to the parameters that hold them."""
     is_parallel = _is_parallel(body)
     if isinstance(body, tirx.For) and _is_parallel(
@@ -192,7 +194,7 @@ def imported(body: Statement, tensors: dict[Buffer, Buffer], workspaces: list[Bu
             body.min,
             body.extent,
             body.kind,
-            imported(body.body, tensors, workspaces),
+            imported(body.body, tensors, workspaces, machine),
         )
     inner = body.body if is_parallel else body
     local = defined_variables(inner)
@@ -202,7 +204,7 @@ def imported(body: Statement, tensors: dict[Buffer, Buffer], workspaces: list[Bu
     buffers = {**tensors, **{workspace: workspace for workspace in workspaces}}
 
     task = body.loop_var if is_parallel and body.loop_var in set(scalars) else None
-    name, text = _printed(_Function(inner, list(buffers), scalars, task))
+    name, text = _printed(_Function(inner, list(buffers), scalars, task), machine)
 
     # TVM narrows a signed loop variable to 32 bits, and the call would no longer match.
     unsigned = [x.astype("uint64") if kind(x) == "int64" else x for x in scalars]
