@@ -2,8 +2,7 @@
 """Scores the translator on PyTorch's own operator tests (OpInfo).
 
 An operator passes when every drawn sample matches eager in every build. Left out are samples that
-are random, uninitialised or sparse, that have no tensor input, or that eager or
-`torch.export` refuses.
+are random, uninitialised or sparse, or that eager or `torch.export` refuses.
 """
 
 import argparse

@@ -145,6 +145,22 @@ def test_a_spectrogram_and_back():
     check(program, torch.randn(2, 320), builds=["tuned"])
 
 
+@pytest.mark.parametrize("n", [0, 1, 7, 400])
+def test_windows_and_frequencies(n):
+    def made(x):
+        names = "hann", "hamming", "blackman", "bartlett", "kaiser"
+        windows = [getattr(torch, f"{name}_window") for name in names]
+        return [
+            *(x * window(n, *periodic) for window in windows for periodic in ([], [False])),
+            torch.hamming_window(n, True, 0.6, 0.4, dtype=torch.float64),
+            torch.kaiser_window(n, False, 3.0, dtype=torch.bfloat16),
+            torch.fft.fftfreq(n + 1, 0.3),
+            torch.fft.rfftfreq(n + 1, dtype=torch.float64),
+        ]
+
+    check(made, torch.ones(n), exact=True)
+
+
 def test_a_spectrogram_of_any_length():
     def program(x):
         return torch.stft(x, 32, 8, window=torch.hann_window(32), return_complex=True)

@@ -21,6 +21,8 @@ SAMPLERS = {
     "in place": lambda x: x.clone().uniform_(-2, 5) * x.clone().normal_(1, 0.1),
     "exponential": lambda x: x.clone().exponential_(3),
     "randint": lambda x: torch.randint(-3, 9, (COUNT,)),
+    "any whole": lambda x: x.to(torch.int8).random_() + x.half().random_(),
+    "any int64": lambda x: x.long().random_() >> 50,
     "bernoulli": lambda x: torch.bernoulli(x + 0.3),
     "dropout": lambda x: F.dropout(x + 1, 0.2),
     "randperm": lambda x: torch.randperm(COUNT).diff(),

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import tensor
+from torch.export import Dim
 from torch.nn.modules.linear_cross_entropy import _linear_cross_entropy_batch_chunked as chunked
 
 import torch_relax_div as trd
@@ -325,3 +326,27 @@ def test_a_loss_in_chunks_and_its_gradients():
     x, matrix, bias, weight = map(torch.rand, shapes)
     args = x, matrix, torch.arange(9) % 5, bias, weight
     torch.testing.assert_close(trd.compile(program, args)(*args), program(*args))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rank", [2, 3])
+def test_fractional_max_pooling_picks_eagers_pixels(rank, dtype):
+    def pools(x, samples):
+        pool = getattr(torch.ops.aten, f"fractional_max_pool{rank}d")
+        return pool(x, [3, 2, 2][:rank], [4, 5, 1][:rank], samples), pool(
+            x[0], [2] * rank, [3] * rank, samples[:1]
+        )
+
+    def drawn(*shape):
+        values = torch.tensor([0, -0.0, 1, 2, -inf, nan] + [-1] * 9, dtype=dtype)
+        return values[torch.randint(15, shape[: rank + 2])], torch.rand(2, 3, rank, dtype=dtype)
+
+    shapes, others = [{3: Dim.AUTO}, None], [drawn(2, 3, 11, 23 if rank == 2 else 9, 6)]
+    check(pools, *drawn(2, 3, 11, 9, 6), dynamic_shapes=shapes, others=others, exact=True)
+
+
+def test_older_spellings():
+    def older(x, weight):
+        return torch.conv_tbc(x, weight, weight[0, 0], 1), torch.range(1, 8, 2)
+
+    check(older, torch.randn(6, 3, 4), torch.randn(3, 4, 2))

@@ -3,7 +3,9 @@
 import random
 import re
 import warnings
+from contextlib import nullcontext
 from functools import partial
+from unittest.mock import patch
 
 import torch
 import tvm
@@ -127,11 +129,13 @@ def _runs_in_torch(exported, inputs):
 def _score_sample(name, sample, builds, beside_tvm=False):
     try:
         call = Call(OPERATORS[name], sample)
-        generator = torch.get_rng_state()
-        expected = pytree.tree_leaves(call(*call.inputs()))
+        # Some samples set this seed themselves, and would hide their draws by restoring the state.
+        generator = torch.manual_seed(42).get_state()
+        with patch("torch.testing._utils.freeze_rng_state", nullcontext):
+            expected = pytree.tree_leaves(call(*call.inputs()))
         if not torch.equal(generator, torch.get_rng_state()) or RANDOM.fullmatch(name):
             return "left out", ""
-        if not call.inputs() or not all(map(_is_ordinary, [*call.leaves, *expected])):
+        if not all(map(_is_ordinary, [*call.leaves, *expected])):
             return "left out", ""
         exported = torch.export.export(call, call.inputs())
     except Exception:

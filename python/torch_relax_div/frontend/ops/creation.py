@@ -71,7 +71,7 @@ def arange_from(t: Translator, start: Operand, _end: Operand, _dtype: torch.dtyp
     return _sequence(t, start, 1)
 
 
-@converter(aten.arange.start_step)
+@converter(aten.arange.start_step, aten.range.step)
 def arange_by(
     t: Translator, start: Operand, _end: Operand, step: Operand, _dtype: torch.dtype | None
 ) -> Tensor:
@@ -81,6 +81,14 @@ def arange_by(
 @converter(prims.iota.default)
 def iota(t: Translator, _length: Size, start: Size, step: Size, *_dtype_and_grad: Any) -> Tensor:
     return _sequence(t, start, step)
+
+
+@converter(aten.hann_window, aten.hamming_window, aten.blackman_window, aten.bartlett_window)
+@converter(aten.kaiser_window, aten.fft_fftfreq, aten.fft_rfftfreq)
+def from_eager(t: Translator, *arguments: Any) -> Tensor:
+    """Export fixes their lengths, so they are constants."""
+    make: Any = t.node.target
+    return t.weight(make(*arguments[:-1], dtype=t.result_dtype(), device="cpu"))
 
 
 def _bound(value: Any, dtype: torch.dtype, device: Any) -> torch.Tensor:

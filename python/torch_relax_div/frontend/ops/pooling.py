@@ -18,6 +18,7 @@ from ._prelude import (
     Translator,
     aten,
     converter,
+    decomposition,
     dtype_of,
     is_empty,
     is_static,
@@ -156,6 +157,37 @@ def adaptive_avg_pool_backward(rank: int, t: Translator, grad: Tensor, x: Tensor
 
 def adaptive_max_pool(rank: int, t: Translator, x: Tensor, _output_size: Any) -> list[Tensor]:
     return _with_indices(t, x, partial(_adaptive_windows, rank, shape_of(x), t.result_shape()))
+
+
+def _fractional_starts(samples: torch.Tensor, room: Any, count: int) -> torch.Tensor:
+    """Where each window starts, in eager's own arithmetic. The last one ends with the axis."""
+    steps, samples = torch.arange(count, device=samples.device), samples[..., None]
+    stride = samples.new_full([], room) / samples.new_full([], max(count - 1, 1))
+    starts = ((steps.to(samples.dtype) + samples) * stride).long() - (samples * stride).long()
+    return torch.where(steps == count - 1, room, starts)
+
+
+@decomposition(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
+def fractional_max_pool(
+    x: torch.Tensor, window: list[int], counts: list[int], samples: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    rank = len(counts)
+    planes, sizes = x.shape[:-rank], x.shape[-rank:]
+    samples = samples[: planes[0]] if len(planes) == 2 else samples[0]
+    samples = samples.flip(-1) if rank == 2 else samples  # The width's comes first there.
+    places = x.new_zeros([], dtype=torch.int64)
+    for axis, (size, taps, count) in enumerate(zip(sizes, window, counts)):
+        torch._check(count + taps - 1 <= size, lambda: "the input is too small for this pooling")
+        starts = _fractional_starts(samples[..., axis], size - taps, count)
+        shape = [n if a == axis else 1 for n in (count, taps) for a in range(rank)]
+        line = starts[..., None] + torch.arange(taps, device=x.device)
+        places = places * size + line.view(*planes, *shape)
+    places = places.flatten(-rank)
+    values = x.flatten(-rank).gather(-1, places.flatten(len(planes))).view(places.shape)
+    order = torch.arange(places.shape[-1], device=x.device)
+    last_nan = torch.where(values.isnan(), order, -1).amax(-1, True)
+    best = torch.where(last_nan < 0, values.argmax(-1, True), last_nan)
+    return values.gather(-1, best).squeeze(-1), places.gather(-1, best).squeeze(-1)
 
 
 _NAMES: dict[Callable[..., Any], tuple[str, ...]] = {

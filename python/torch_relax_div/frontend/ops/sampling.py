@@ -120,6 +120,16 @@ sampler(getattr(aten.random, "from"))(_whole)
 sampler(aten.random.to)(lambda x, high: _whole(x, 0, high))
 
 
+@sampler(aten.random.default)
+def any_whole(x: torch.Tensor) -> torch.Tensor:
+    """Up to the last integer that the dtype holds without a gap."""
+    if x.dtype is torch.int64:
+        return _bits(x.shape, x.device)
+    if x.is_floating_point():
+        return _whole(x, 0, 2 ** _DIGITS[x.dtype] + 1)
+    return _whole(x, 0, 2 if x.dtype is torch.bool else torch.iinfo(x.dtype).max + 1)
+
+
 @sampler(aten.uniform.default)
 def uniform(x: torch.Tensor, low: float = 0, high: float = 1) -> torch.Tensor:
     value = _unit(x, x.dtype) * (high - low) + (complex(low, low) if x.is_complex() else low)

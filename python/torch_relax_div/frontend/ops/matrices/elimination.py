@@ -239,6 +239,11 @@ def log_determinant(a: torch.Tensor) -> Any:
     return diagonal.sgn().prod(-1) * sign, diagonal.abs().log().sum(-1), *factors
 
 
+@decomposition("aten.cholesky.default")  # Newer versions of torch lack it.
+def older_cholesky(x: torch.Tensor, upper: bool = False) -> torch.Tensor:
+    return torch.linalg.cholesky(x, upper=upper)
+
+
 @decomposition(aten.cholesky_solve.default)
 def cholesky_solve(b: torch.Tensor, factor: torch.Tensor, upper: bool = False) -> torch.Tensor:
     lower = factor.mH if upper else factor
