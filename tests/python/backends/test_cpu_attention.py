@@ -97,6 +97,16 @@ def test_other_vector_widths(vector_bytes, monkeypatch):
         assert_attends(run, layer, *inputs(count))
 
 
+@pytest.mark.parametrize("width", [3, 17])
+def test_a_bias_from_a_table_of_relative_positions(width):
+    def relative(q, k, v, table):
+        distances = (torch.arange(49)[:, None] - torch.arange(37)).abs()
+        return grouped(q, k, v, F.embedding(distances, table).permute(2, 0, 1))
+
+    args = *operands(49, 37, shared=2, width=width), torch.randn(49, 4)
+    assert_attends(trd.compile(relative, args), relative, *args)
+
+
 def test_no_scores_are_stored():
     x = torch.empty(1, 2, 4096, 8)
     mod = trd.from_exported_program(export(grouped, [x, x + 1, x + 2]), run_ep_decomposition=False)

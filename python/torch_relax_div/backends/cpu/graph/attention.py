@@ -17,6 +17,7 @@ from .nodes import Access, Map, Node, Reader, Reduce, Source, is_unit, typical
 
 # Under a bias this low, the score of a tame key gets no weight beside one whose bias is 0.
 _HIDING = -1e37
+_NEVER_INLINED = 16  # A cost.
 _LARGEST_STEP = 12
 _PARTS, _ENOUGH_TASKS, _SHARED_ROW = 4, 16, 128
 
@@ -59,6 +60,15 @@ def _stores(node: Node, heads: int, group: int) -> list[Node]:
     position[2] = (composer.axis(heads // group) * group + member) // (heads // node.shape[2])
     composer.compose(node, position)
     return [] if composer.leaves_along(member) else [x for x, _ in composer.leaves.values()]
+
+
+def _along_keys(graph: Graph, bias: Node) -> Node:
+    """A table of relative positions gives a bias whose heads lie next to each other."""
+    if bias.long_axes[-1:] == sorted(bias.long_axes)[-1:]:
+        return bias
+    copy = Map("turn", bias.shape, bias.dtype, lambda reader, at: reader.read(bias, at))
+    copy.order, copy.is_view, copy.cost = sorted(copy.order), False, _NEVER_INLINED
+    return graph.add(copy)
 
 
 def _spans(graph: Graph, bias: Node) -> list[Node]:
@@ -113,7 +123,7 @@ def attention(graph: Graph, *arguments: Any) -> Node:
         graph.watched.get(x.expression) if isinstance(x, Source) else None for x in chain(*stores)
     }
     wild = None if None in flags else graph.node(flags.pop())
-    bias = biases[0] if biases else None
+    bias = graph.once(("bias", *biases), lambda: _along_keys(graph, *biases)) if biases else None
     spans = graph.once(("spans", bias), lambda: _spans(graph, bias)) if bias else []
 
     # One token would leave threads idle, so they share out a long row of keys.

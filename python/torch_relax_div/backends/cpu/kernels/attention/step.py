@@ -16,6 +16,28 @@ _AHEAD = 12  # Keys.
 class Step(Task):
     block_size = 128
 
+    def _load_queries(self) -> None:
+        with self.code.loop(self.rows) as row:
+            at = self._row(row)
+
+            def copy(vector: Vector) -> None:
+                with vector.lanes() as lane:
+                    x = self._read(self.node.query, [*at, vector.start + lane])
+                    self.code.store(self.queries, [row * self.depth + vector.start + lane], x)
+
+            cover(self.code, self.depth, self.lanes, copy)
+
+    def _store_results(self) -> None:
+        with self.code.loop(self.rows) as row:
+            at = self._row(row)
+
+            def store(vector: Vector) -> None:
+                with vector.lanes() as lane:
+                    total = load(self.results, [row * self.width + vector.start + lane])
+                    self._store(at, vector.start + lane, total / self._divisor(row))
+
+            cover(self.code, self.width, self.lanes, store)
+
     def _attend_block(self, start: Scalar, count: Scalar) -> None:
         code, size = self.code, self.block_size
         scores, decays = (code.scratch([self.tiles * n], "float32") for n in (size, 1))

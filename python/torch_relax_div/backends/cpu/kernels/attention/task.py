@@ -50,6 +50,14 @@ class Task(ABC):
     def _attend_block(self, start: Scalar, count: Scalar) -> None:
         """Adds these keys to `tops`, `sums` and `results`."""
 
+    @abstractmethod
+    def _load_queries(self) -> None:
+        """Fills `queries`."""
+
+    @abstractmethod
+    def _store_results(self) -> None:
+        """Gives `_store` the `results` over their `_divisor`."""
+
     def write(self) -> None:
         code, node, size = self.code, self.node, self.tiles * self.height
         parts, batch, tokens, heads, _ = node.shape
@@ -83,9 +91,18 @@ class Task(ABC):
         row, group = self.first_row + row, self.node.group
         return self.code.bind(row // group), self.code.bind(self.group * group + row % group)
 
-    def _place(self, row: Scalar, column: Size, columns: int) -> list[Scalar]:
-        """In a buffer of [tiles, columns, rows of a tile]."""
-        return [(row // self.height * columns + column) * self.height + row % self.height]
+    def _row(self, row: Scalar) -> list[Scalar]:
+        """Its batch, token and head."""
+        return [self.batch, *self._token_and_head(row)]
+
+    def _divisor(self, row: Scalar) -> Scalar:
+        total = load(self.sums, [row])
+        is_safe = self.node.is_safe or self.node.shape[4] > self.width  # Joining the parts decides.
+        return select(total <= 0, 1, total) if is_safe else total
+
+    def _store(self, row: list[Scalar], column: Size, value: Scalar) -> None:
+        storage, offset = self.kernel.locate(self.node, [self.part, *row, index(column)])
+        self.code.store(storage, [offset], value)
 
     @contextmanager
     def _rows_of_a_tile(self) -> Iterator[Scalar]:
@@ -101,29 +118,29 @@ class Task(ABC):
     # Steps
 
     def _start(self) -> None:
-        """Transposes the queries, and finds the keys that each may see."""
+        """Loads the queries, and finds the keys that each may see."""
         code, node = self.code, self.node
         self.used_tiles = code.bind(ceil_div(self.rows, self.height))
         self.queries, self.results = (self._filled(n, ZERO) for n in (self.depth, self.width))
         self.tops, self.sums = self._filled(1, NO_SCORE), self._filled(1, ZERO)
-        self.tokens, self.heads, self.firsts, self.ends = (
-            self._filled(1, literal(0, "int32")) for _ in range(4)
+        self.tokens, self.firsts, self.ends = (
+            self._filled(1, literal(0, "int32")) for _ in range(3)
         )
         self.first, self.end = code.cell(self.length), code.cell(0)
         # A bias that is 0 on one span of keys and hides the rest need not be read.
         self.reads_bias, self.has_wild_query = code.cell(0), code.cell(0)
+
+        def look(vector: Vector) -> None:
+            with vector.lanes() as lane:
+                size = tirx.abs(load(self.queries, [vector.start + lane]))
+                with code.when(negate(size <= TAME / max(abs(node.scale), 1))):
+                    self.has_wild_query.set(1)
+
+        self._load_queries()
+        if node.is_causal or node.bias:
+            cover(code, self.used_tiles * self.height * self.depth, self.lanes, look)
         with code.loop(self.rows) as row:
             token, head = self._token_and_head(row)
-
-            def transpose(vector: Vector) -> None:
-                with vector.lanes() as lane:
-                    column = vector.start + lane
-                    x = code.bind(self._read(node.query, [self.batch, token, head, column]))
-                    code.store(self.queries, self._place(row, column, self.depth), x)
-                    with code.when(negate(tirx.abs(x) <= TAME / max(abs(node.scale), 1))):
-                        self.has_wild_query.set(1)
-
-            cover(code, self.depth, self.lanes, transpose)
             first, end = index(0), index(self.length)
             if node.bias:
                 low, high, zeros = (
@@ -136,9 +153,7 @@ class Task(ABC):
                 first, end = select(has_zero, low, first), select(has_zero, high, end)
                 with code.when(negate(is_plain & has_zero)):
                     self.reads_bias.set(1)
-            for storage, x in zip(
-                (self.tokens, self.heads, self.firsts, self.ends), (token, head, first, end)
-            ):
+            for storage, x in zip((self.tokens, self.firsts, self.ends), (token, first, end)):
                 code.store(storage, [row], x.astype("int32"))
             self.first.set(minimum(self.first.value, first))
             self.end.set(
@@ -196,24 +211,8 @@ class Task(ABC):
                 self.code.emit(prefetch(loads[0].source, loads[0].indices[0]))
 
     def _finish(self) -> None:
-        code, node = self.code, self.node
-        is_safe = node.is_safe or node.shape[4] > self.width  # Joining the parts decides.
-        with code.loop(self.rows) as row:
-            at = [self.part, self.batch, *self._token_and_head(row)]
-
-            def store(column: Size, value: Scalar) -> None:
-                storage, offset = self.kernel.locate(node, [*at, index(column)])
-                code.store(storage, [offset], value)
-
-            total = code.bind(load(self.sums, [row]))
-            divisor = code.bind(select(total <= 0, 1, total) if is_safe else total)
-
-            def transpose(vector: Vector) -> None:
-                with vector.lanes() as lane:
-                    place = self._place(row, vector.start + lane, self.width)
-                    store(vector.start + lane, load(self.results, place) / divisor)
-
-            cover(code, self.width, self.lanes, transpose)
-            if node.shape[4] > self.width:
-                store(self.width, load(self.tops, [row]))
-                store(self.width + 1, total)
+        self._store_results()
+        if self.node.shape[4] > self.width:
+            with self.code.loop(self.rows) as row:
+                for n, storage in enumerate((self.tops, self.sums)):
+                    self._store(self._row(row), self.width + n, load(storage, [row]))

@@ -1,13 +1,14 @@
 """Attention for many rows. Vectors run along the rows, so no sum crosses lanes."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tvm import tirx
 
 from .....ir.code import Buffer, load
-from .....ir.scalar import Scalar, Size, ceil_div, index, literal, select
+from .....ir.scalar import Scalar, Size, ceil_div, index, literal, minimum, select
 from ...graph.nodes import Node
-from ...llvm.statements import free_registers
+from ...llvm.statements import free_registers, transpose
 from ...llvm.vector_math import softmax_weight
 from ..nest import Vector, cover
 from .task import NO_SCORE, ZERO, Task
@@ -15,6 +16,57 @@ from .task import NO_SCORE, ZERO, Task
 
 class Tiles(Task):
     block_size = 96
+
+    def _place(self, row: Scalar, column: Size, columns: int) -> Scalar:
+        """In a buffer of [tiles, columns, rows of a tile]."""
+        return (row // self.height * columns + column) * self.height + row % self.height
+
+    def _by_columns(
+        self, node: Any, first_row: Scalar, start: Size, columns: Vector, is_bias: bool = False
+    ) -> Buffer:
+        """A vector of rows for each column. Turning a square is quicker than gathering."""
+        code, square = self.code, self.code.scratch([self.lanes**2], "float32")
+        with code.loop(self.lanes) as n:
+            batch, token, head = self._row(minimum(first_row + n, self.rows - 1))
+            at = [batch, head, token] if is_bias else [batch, token, head]
+            with columns.lanes() as lane:
+                value = self._read(node, [*at, start + columns.start + lane])
+                code.store(square, [n * self.lanes + lane], value)
+        code.emit(transpose(square, self.lanes))
+        return square
+
+    def _load_queries(self) -> None:
+        code, lanes = self.code, self.lanes
+        with code.loop(ceil_div(self.rows, lanes)) as part:
+
+            def copy(columns: Vector) -> None:
+                square = self._by_columns(self.node.query, part * lanes, 0, columns)
+                first = code.bind(self._place(part * lanes, columns.start, self.depth))
+                with code.loop(columns.width) as n, Vector(code, lanes).lanes() as lane:
+                    x = load(square, [n * lanes + lane])
+                    code.store(self.queries, [first + n * self.height + lane], x)
+
+            cover(code, self.depth, lanes, copy)
+
+    def _store_results(self) -> None:
+        code, lanes = self.code, self.lanes
+        with code.loop(ceil_div(self.rows, lanes)) as part:
+
+            def store(columns: Vector) -> None:
+                square = code.scratch([lanes**2], "float32")
+                first = code.bind(self._place(part * lanes, columns.start, self.width))
+                with code.loop(columns.width) as n, Vector(code, lanes).lanes() as lane:
+                    total = load(self.results, [first + n * self.height + lane])
+                    code.store(
+                        square, [n * lanes + lane], total / self._divisor(part * lanes + lane)
+                    )
+                code.emit(transpose(square, lanes))
+                with code.loop(minimum(self.rows - part * lanes, lanes)) as n:
+                    at = self._row(part * lanes + n)
+                    with columns.lanes() as lane:
+                        self._store(at, columns.start + lane, load(square, [n * lanes + lane]))
+
+            cover(code, self.width, lanes, store)
 
     def _staged(self, node: Node, start: Scalar, count: Scalar) -> Buffer:
         code, columns = self.code, node.shape[3]
@@ -89,27 +141,42 @@ class Tiles(Task):
                 add_values(self.width - rest, rest)
 
     def _mask(self, scores: Buffer, tile: Scalar, start: Scalar, count: Scalar) -> None:
-        code, node = self.code, self.node
-        is_due = True if node.bias else start + count - 1 > load(self.tokens, [tile * self.height])
-        for reads_bias in range(2 if node.bias else node.is_causal):
+        code, node, first_row = self.code, self.node, tile * self.height
+
+        def mask(key: Scalar, row: Scalar, bias: Scalar | None) -> None:
+            place, token = [key * self.height + row], load(self.tokens, [first_row + row])
+            score, is_seen = load(scores, place), (start + key).astype("int32") <= token
+            score = select(is_seen, score, NO_SCORE) if node.is_causal else score
+            code.store(scores, place, score if bias is None else self._biased(score, bias))
+
+        def by_span(key: Scalar, row: Scalar) -> Scalar:
+            first, end = (load(x, [first_row + row]) for x in (self.firsts, self.ends))
+            j = (start + key).astype("int32")
+            return select((first <= j) & (j < end), ZERO, NO_SCORE)
+
+        def by_bias(keys: Vector) -> None:
+            with code.loop(self.height // self.lanes) as part:
+                square = self._by_columns(
+                    node.bias, first_row + part * self.lanes, start, keys, True
+                )
+                with (
+                    code.loop(keys.width if keys.count is None else keys.count) as n,
+                    Vector(code, self.lanes).lanes() as lane,
+                ):
+                    bias = load(square, [n * self.lanes + lane])
+                    mask(keys.start + n, part * self.lanes + lane, bias)
+
+        if node.bias or node.is_causal:
+            is_due = start + count - 1 > load(self.tokens, [first_row])
             with (
-                code.when(self.reads_bias.value.equal(reads_bias) & is_due),
+                code.when(self.reads_bias.value.equal(0) if node.bias else is_due),
                 code.loop(count) as key,
                 self._rows_of_a_tile() as lane,
             ):
-                token, head, first, end = (
-                    load(x, [tile * self.height + lane])
-                    for x in (self.tokens, self.heads, self.firsts, self.ends)
-                )
-                place, j = [key * self.height + lane], (start + key).astype("int32")
-                score = load(scores, place)
-                score = select(j <= token, score, NO_SCORE) if node.is_causal else score
-                if node.bias and reads_bias:
-                    at = [self.batch, *(code.bind(x.astype("int64")) for x in (head, token))]
-                    score = self._biased(score, self._read(node.bias, [*at, start + key]))
-                elif node.bias:
-                    score = self._biased(score, select((first <= j) & (j < end), ZERO, NO_SCORE))
-                code.store(scores, place, score)
+                mask(key, lane, by_span(key, lane) if node.bias else None)
+        if node.bias:
+            with code.when(self.reads_bias.value > 0):
+                cover(code, count, self.lanes, by_bias)
 
     def _weigh(self, scores: Buffer, tile: Scalar, count: Scalar) -> Buffer:
         """Turns scores into weights. Gives the factor for what was summed under an earlier top."""
