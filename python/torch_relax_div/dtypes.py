@@ -37,6 +37,10 @@ def computation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALVES else dtype
 
 
+def widened(x: torch.Tensor) -> torch.Tensor:
+    return x.to(computation_dtype(x.dtype))
+
+
 @cache
 def rounds_once(dtype: torch.dtype) -> bool:
     """Whether torch casts a float64 straight to a 16-bit dtype. Older ones go through float32."""

@@ -6,7 +6,7 @@ from torch import linalg
 from torch.export import Dim
 
 import torch_relax_div as trd
-from support.harness import assert_like_eager, check
+from support.harness import assert_like_eager, assert_matches, check
 
 
 def test_factors_and_solutions_of_any_size():
@@ -76,5 +76,4 @@ def test_ldl_factors_have_lapacks_pivots(dtype, hermitian):
     a, b = torch.randn(9, 7, 7, dtype=dtype), torch.randn(8, 7, 2, dtype=dtype)
     a[0, 2], a[0, :, 2] = 0, 0
     assert (program(a, b)[1] < 0).any()
-    ours, eager = trd.compile(program, (a, b))(a, b), program(a, b)
-    torch.testing.assert_close(ours, eager, atol=1e-4, rtol=1e-4)
+    assert_matches(trd.compile(program, (a, b))(a, b), lambda: program(a, b))

@@ -11,7 +11,7 @@ from torch.nn.modules.linear_cross_entropy import _linear_cross_entropy_batch_ch
 
 import torch_relax_div as trd
 from support.edge_values import all_pairs, edges
-from support.harness import BUILDS, check
+from support.harness import BUILDS, assert_like_eager, check
 from support.marks import exhaustive
 from torch_relax_div.dtypes import FLOATS, HALVES, INTEGERS
 
@@ -350,3 +350,30 @@ def test_older_spellings():
         return torch.conv_tbc(x, weight, weight[0, 0], 1), torch.range(1, 8, 2)
 
     check(older, torch.randn(6, 3, 4), torch.randn(3, 4, 2))
+
+
+@pytest.mark.skipif(not hasattr(torch.linalg, "polar"), reason="this version of torch lacks them")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.cfloat], ids=str)
+def test_polar_factors_and_square_roots(dtype):
+    def factors(a):
+        return *torch.linalg.polar(a), torch.linalg.matrix_sqrth(a.mH @ a + torch.eye(3))
+
+    a = torch.randn(2, 5, 3, dtype=dtype)
+    assert_like_eager(trd.compile(factors, (a,)), factors, [a])
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.ops.aten, "_upsample_inter_area2d"), reason="this version of torch lacks it"
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8], ids=str)
+def test_resizing_by_area(dtype):
+    def resized(x):
+        options = {"size": (10, 7)}, {"size": (12, 4)}, {"scale_factor": (0.3, 1.01)}
+        return [F.interpolate(x, mode="inter-area", **option) for option in options]
+
+    def image(*size):
+        x = (torch.rand(2, 3, *size) * 255).to(dtype)
+        return x.masked_fill(x < 9, nan if x.is_floating_point() else 0)
+
+    shapes, others = [{2: Dim.AUTO, 3: Dim.AUTO}], [[image(98, 6)], [image(10, 7)]]
+    check(resized, image(12, 31), dynamic_shapes=shapes, others=others)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...dtypes import computation_dtype
+from ...dtypes import widened
 from ..capture.decompose import torch_decomposition
 from ._prelude import aten, decomposition
 
@@ -24,21 +24,17 @@ def _source_position(
     return position if padding == _ZEROS else position.clamp(0, size - 1)
 
 
-def _widened(x: torch.Tensor) -> torch.Tensor:
-    return x.to(computation_dtype(x.dtype))
-
-
 @decomposition(aten.grid_sampler_2d.default)
 def grid_sampler_2d(x: torch.Tensor, grid: torch.Tensor, *options: Any) -> torch.Tensor:
     in_torch: Any = torch_decomposition(aten.grid_sampler_2d.default)
-    return in_torch(*map(_widened, (x, grid)), *options).to(x.dtype)
+    return in_torch(*map(widened, (x, grid)), *options).to(x.dtype)
 
 
 @decomposition(aten.grid_sampler_3d.default)
 def grid_sampler_3d(
     x: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, align_corners: bool
 ) -> torch.Tensor:
-    dtype, x, grid = x.dtype, _widened(x), _widened(grid)
+    dtype, x, grid = x.dtype, widened(x), widened(grid)
     choices = []  # For each axis, the neighbours and their weights.
     for size, coordinates in zip(x.shape[2:], reversed(grid.unbind(-1))):
         position = _source_position(coordinates, size, padding, align_corners)

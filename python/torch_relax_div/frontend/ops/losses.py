@@ -4,20 +4,18 @@ from typing import Any
 
 import torch
 from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
 
-from ...dtypes import computation_dtype
+from ...dtypes import widened
 from ._prelude import decomposition
 
 _CHUNKED = "torch_nn._linear_cross_entropy_batch_chunked"
 
 
-def _widened(*tensors: Any) -> list[Any]:
-    return [x if x is None else x.to(computation_dtype(x.dtype)) for x in tensors]
-
-
 @decomposition(f"{_CHUNKED}_no_reduction.default")
 def losses(x: Any, matrix: Any, target: Any, bias: Any, weight: Any, ignored: int, *_: Any) -> Any:
-    logits, (weight,) = F.linear(*_widened(x, matrix, bias)), _widened(weight)
+    *operands, weight = tree_map_only(torch.Tensor, widened, (x, matrix, bias, weight))
+    logits = F.linear(*operands)
     return F.cross_entropy(logits, target, weight, ignore_index=ignored, reduction="none").to(
         x.dtype
     )
@@ -29,7 +27,7 @@ def loss_and_gradients(
     *options: Any,
 ) -> Any:  # fmt: skip
     """The last three options say which gradients are wanted."""
-    x, matrix, bias, weight = _widened(given, matrix, bias, weight)
+    x, matrix, bias, weight = tree_map_only(torch.Tensor, widened, (given, matrix, bias, weight))
     logits = F.linear(x, matrix, bias)
     loss = F.cross_entropy(logits, target, weight, ignore_index=ignored, reduction=reduction)
     is_target = (torch.arange(matrix.shape[0], device=x.device) == target[:, None]) & (

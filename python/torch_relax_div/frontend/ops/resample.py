@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ..capture.decompose import torch_decomposition
 from ._prelude import Tensor, Translator, aten, decomposition, precondition, shape_of
 
+_LEAST_OVERLAP = 1e-3  # Of a pixel that counts towards an area.
 _MOST_FRACTION_BITS = 22  # Of the weights with which eager resizes bytes.
 
 
@@ -130,6 +131,43 @@ def _ratio(
         if scale
         else x.new_full((), inputs, dtype=dtype) / outputs
     )
+
+
+def _area_weights(
+    factor: torch.Tensor, inputs: Any, outputs: Any, shrinks: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The taps, which of them are read, and their weights. If either axis grows, both blend two."""
+    scale = factor.reciprocal()
+    steps = torch.arange(outputs, dtype=scale.dtype, device=scale.device)[:, None]
+    start, offsets = steps * scale, torch.arange(inputs // outputs + 3, device=scale.device)
+    first = start.long().clamp(max=inputs - 1)
+    places, width = first + offsets, torch.minimum(scale, inputs - start)
+    shared = torch.minimum(start + scale, places + 1) - torch.maximum(start, places)
+    is_read = torch.where(shrinks | (scale == 1), shared > _LEAST_OVERLAP, offsets < 2)
+    is_read = is_read & (places < inputs)
+    far = (steps + 1 - (first + 1) * factor).float().clamp(min=0).frac() * (first < inputs - 1)
+    blend = torch.where(offsets == 0, 1 - far, far)
+    return places, is_read, torch.where(shrinks, (shared / width).float(), blend) * is_read
+
+
+@decomposition("aten._upsample_inter_area2d.default")  # Older versions of torch lack it.
+def _by_area(x: torch.Tensor, size: list[Any], *given: float | None) -> torch.Tensor:
+    """As OpenCV's `INTER_AREA`, whose weights are float32."""
+    sizes, wide = x.shape[2:], torch.float64
+    keeps = x.new_full((), abs(sizes[0] - size[0]) + abs(sizes[1] - size[1]), dtype=wide) == 0
+    factors = [
+        torch.where(keeps, 1, x.new_full((), f or m, dtype=wide) / (1 if f else n))
+        for n, m, f in zip(sizes, size, (*given, None, None))
+    ]
+    shrinks = (factors[0] <= 1) & (factors[1] <= 1)
+    for axis, factor, inputs, outputs in reversed(list(zip((2, 3), factors, sizes, size))):
+        places, is_read, weights = _area_weights(factor, inputs, outputs, shrinks)
+        values = _taps(x, axis, places.clamp(max=inputs - 1))
+        if x.is_floating_point():
+            x = torch.where(is_read, values * weights, 0).sum(-1).movedim(-1, axis)
+        else:
+            x = _in_fixed_point(values, weights.double(), weights.double().amax()).movedim(-1, axis)
+    return x
 
 
 def _takes_vector_kernel(x: torch.Tensor, size: list[Any]) -> Any:

@@ -130,6 +130,23 @@ def pseudoinverse(a: Any, *, atol: Any = None, rtol: Any = None, hermitian: bool
     return v.mH * torch.where(is_kept, 1 / values, 0)[..., None, :] @ u.mH
 
 
+@decomposition("aten.linalg_polar.default")  # Older versions of torch lack this and the next.
+def polar(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    u, values, v = torch.linalg.svd(_wide(a), full_matrices=False)
+    return (u @ v).to(a.dtype), _with_eigenvalues(v.mH, values).to(a.dtype)
+
+
+@decomposition("aten.linalg_matrix_sqrth.default")
+def square_root(a: torch.Tensor) -> torch.Tensor:
+    values, vectors = torch.linalg.eigh(_wide(a))
+    return _with_eigenvalues(vectors, values.clamp(min=0).sqrt()).to(a.dtype)
+
+
+def _with_eigenvalues(vectors: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    matrix = vectors * values[..., None, :] @ vectors.mH
+    return (matrix + matrix.mH) / 2
+
+
 @decomposition(aten.linalg_matrix_exp.default)
 def exponential(a: torch.Tensor) -> torch.Tensor:
     """Taylor's series of `a / 2 ** n`, squared `n` times."""
