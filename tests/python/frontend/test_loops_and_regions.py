@@ -86,6 +86,13 @@ def test_a_detectors_head():
     check(program, *calls[0], dynamic_shapes=(None, *[{0: Dim.AUTO}] * 3), others=calls[1:])
 
 
+def test_regions_of_a_volume_are_refused():
+    ops = pytest.importorskip("torchvision.ops", reason="it needs a CUDA build of torch")
+    args = torch.randn(1, 2, 3, 9, 11), torch.zeros(1, 5)
+    with pytest.raises(trd.UnsupportedOperatorError, match="batch, channels, height, width"):
+        trd.compile(lambda x, regions: ops.roi_align(x, regions, 2), args)
+
+
 def test_a_deformable_convolution():
     ops = pytest.importorskip("torchvision.ops", reason="it needs a CUDA build of torch")
     weight, bias = torch.randn(6, 2, 3, 2), torch.randn(6)

@@ -11,6 +11,7 @@ from ...ir.code import load
 from ...ir.function import LaneCode
 from ...ir.scalar import clamp, index, libm, literal, select
 from ._prelude import (
+    Refused,
     Scalar,
     Tensor,
     Translator,
@@ -18,6 +19,7 @@ from ._prelude import (
     decomposition,
     dtype_of,
     numel_of,
+    rank_of,
     shape_of,
 )
 
@@ -65,6 +67,8 @@ def _regions(
     t: Translator, name: str, write: Any, x: Tensor, regions: Tensor, dtypes: list[Any]
 ) -> list[Tensor]:
     """`write(code, pixel, corners, row, column)` gives the results for one bin of one channel."""
+    if rank_of(x) != 4:
+        raise Refused(f"{name} needs images of shape [batch, channels, height, width]")
     images, shape, wide = shape_of(x)[0], t.result_shape(), t.widen(x)
     numbers = t.generate(
         "image", shape[:1], lambda at, v: v(at[0], 0).astype("int64"), t.widen(regions)
