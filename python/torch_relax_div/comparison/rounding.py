@@ -190,7 +190,7 @@ class OtherRounding(TorchDispatchMode):
             args = pytree.tree_map_only(torch.Tensor, self._as_in_eager, args)
         if self._number == 0:
             return operator(*args, **kwargs)
-        if name.removesuffix("_") in _MODULI and self._number == 1:  # The vector path overflows.
+        if name.removesuffix("_") in _MODULI and self._number % 2:  # The vector path overflows.
             exact = _on_scalar_path(getattr(torch, name.removesuffix("_")), *args)
             return operator(*args, **kwargs).copy_(exact)
         is_scaled = schema_arguments(operator, args, kwargs).get("alpha", 1) != 1

@@ -10,6 +10,7 @@ import torch
 from tvm import ir, sym, tirx
 
 from ..errors import Unsupported
+from .function import rewrite
 from .scalar import Scalar, Size, index, is_float, kind, libm, literal, negate, select, static
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -170,7 +171,23 @@ class Symbols:
         return bool(self.analyzer.can_prove_equal(index(a), index(b)))
 
     def simplify(self, size: Size) -> Size:
-        return size if isinstance(size, int) else static(self.analyzer.simplify(size))
+        """Sizes are computed before their ranges are checked, so each divisor keeps its guard."""
+
+        def guarded(division: Scalar) -> Scalar:
+            is_guarded = (
+                isinstance(division.b, tirx.Max)
+                and isinstance(division.b.b, tirx.IntImm)
+                and division.b.b.value > 0
+            )
+            if is_guarded or isinstance(division.b, tirx.Select):
+                return division
+            return type(division)(division.a, self._nonzero(division.b))
+
+        if isinstance(size, int):
+            return size
+        return static(
+            rewrite(self.analyzer.simplify(size), (tirx.FloorDiv, tirx.FloorMod), guarded)
+        )
 
     def value(self, value: Any) -> Any:
         """A Python number where `value` is one, otherwise its TIR expression."""

@@ -349,7 +349,7 @@ def test_the_printer_refuses_a_statement_that_it_does_not_know():
     with code.repeat_while(tvm.tirx.Var("flag", "bool")):
         pass
     with pytest.raises(NotImplementedError, match="While"):
-        imported(code.finish(), {}, [], Machine.of(trd.host_target()))
+        imported(code.finish(), {}, {}, Machine.of(trd.host_target()))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32], ids=str)
@@ -391,3 +391,12 @@ def test_short_rows_and_every_other_element(count):
     others = [[torch.randn(n, count)] for n in (3, 16, 4099)]
     shapes = ({0: torch.export.Dim.AUTO},)
     check(program, torch.randn(21, count), builds=["tuned"], dynamic_shapes=shapes, others=others)
+
+
+def test_a_row_whose_length_comes_from_a_float():
+    def resized(x):
+        return F.interpolate(x, (20, 5), mode="bilinear", antialias=True)
+
+    x, other = (torch.randint(256, (1, 1, *size)).byte() for size in ((21, 16), (70, 3)))
+    shapes = [{2: Dim.AUTO, 3: Dim.AUTO}]
+    check(resized, x, builds=["tuned"], dynamic_shapes=shapes, others=[[other]])

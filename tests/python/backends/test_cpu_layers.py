@@ -158,6 +158,17 @@ def test_depthwise_runs_at_each_width(target):
     assert_like_eager(trd.compile(model, (x,), target=target), model, [x])
 
 
+@pytest.mark.parametrize("size", [1, 7])
+def test_a_weight_of_nan_meets_the_padding_of_a_depthwise_convolution(size):
+    def convolved(x, weight):
+        return F.conv2d(x, weight, padding=2, groups=8)
+
+    x, weight = torch.randn(1, 8, size, size), torch.randn(8, 1, 2, 3)
+    weight[3, 0, 0, 0] = math.nan
+    expected = F.conv2d(F.pad(x, [2] * 4), weight, groups=8)
+    assert torch.equal(trd.compile(convolved, (x, weight))(x, weight).isnan(), expected.isnan())
+
+
 def test_depthwise_runs_in_rows_of_any_length():
     shapes = [{2: Dim.AUTO, 3: Dim.AUTO}]
     others = [[torch.randn(1, 19, *size)] for size in ((3, 3), (4, 8), (3, 9), (6, 35))]

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import torch_relax_div as trd
 from support import zoo
-from support.harness import Function, assert_like_eager, assert_matches, build, export
+from support.harness import Function, assert_like_eager, assert_matches, build, export, translate
 from support.mystery import mystery
 from torch_relax_div.frontend import variants
 
@@ -154,3 +154,13 @@ def test_sizes_from_float_functions_beside_a_version_for_one_row():
     run = trd.compile(program, (torch.ones(9, 2),), dynamic_shapes=ROWS)
     for rows in (1, 5, 16):
         assert_like_eager(run, program, [torch.ones(rows, 2)])
+
+
+def test_a_size_of_zero_that_is_out_of_range_divides_nothing():
+    def program(x):
+        rows = x.view(-1, 16).mul_(2)
+        return torch.fft.rfft(rows.sum(1)).abs()
+
+    run = build(translate(program, [torch.ones(16, 16, 8)], [{1: Dim.AUTO}]))
+    with pytest.raises(Exception, match="must be at least"):
+        run(torch.ones(16, 0, 8))

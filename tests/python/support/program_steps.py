@@ -205,7 +205,9 @@ def mapped(function, xs):
 
 def accumulated(combine, xs):
     if torch.compiler.is_exporting():
-        return associative_scan(combine, xs, 0, combine_mode="generic")
+        return associative_scan(
+            combine, xs, 0, combine_mode="generic"
+        ).clone()  # Or it may be `xs`.
     return torch.stack(list(accumulate(xs, combine))) if len(xs) else xs.clone()
 
 

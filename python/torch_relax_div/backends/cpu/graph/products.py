@@ -121,7 +121,7 @@ def sum_of_products(
 ) -> Reduce:
     def element(reader: Reader, at: list[Scalar]) -> Scalar:
         a, b = factors(reader, at[: len(shape)], at[len(shape) :])
-        return a.astype(dtype) * b.astype(dtype)
+        return tirx.Mul(a.astype(dtype), b.astype(dtype))  # `*` would fold 0 times NaN.
 
     return Reduce(name, shape, dtype, element, False, depth, tirx.Add, literal(0, dtype))
 

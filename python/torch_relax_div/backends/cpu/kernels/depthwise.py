@@ -45,7 +45,9 @@ class _Convolution:
             for pixel, step in pairs:
                 weight = kernel.read(plan.taps, [channel, index(0), *steps, index(step)])
                 place = [pixel * vector.width + lane]
-                code.store(totals, place, load(totals, place) + x * weight)
+                code.store(
+                    totals, place, load(totals, place) + tirx.Mul(x, weight)
+                )  # `*` folds a 0.
 
         is_in_image = is_inside(line, plan.image.shape[2:-1])
         with code.when(is_in_image), vector.lanes() as lane:

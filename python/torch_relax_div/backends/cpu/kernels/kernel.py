@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 from ....ir.code import Buffer, Code, Statement, buffer, load
-from ....ir.function import SCHEDULED, prim_func
+from ....ir.function import SCHEDULED, collect, prim_func
 from ....ir.scalar import Scalar, Size, index, like, literal, replaced, scope, share, to_bits
 from ..graph.nodes import Element, Map, Node, Source, is_unit, reshaped
 from ..graph.plan import Plan
@@ -187,16 +187,24 @@ class Kernel:
         """The function, the nodes that it reads, and the sizes that it takes."""
         inputs = {node: data for node, data in self.parameters.items() if node not in outputs}
         tensors = {flat: self.parameters[node] for node, flat in self._flat.items()}
-        whole = Code()
+        whole, passed = Code(), {variable: index(start) for start, variable in self._starts.items()}
+
+        def allocated(room: Buffer) -> Buffer:
+            """TVM finds no bound for a size that is made from floats, so the caller computes it."""
+            if not collect(room.ty.shape[0], tirx.Cast):
+                return room
+            passed[size := tirx.Var("size", "int64")] = room.ty.shape[0]
+            return buffer([size], str(room.ty.dtype), "workspace")
+
         for flag in (self.parameters[node] for node in self.flags):
             whole.store(flag, [0] * len(flag.ty.shape), literal(0, "uint8"))
         self.end_body()
-        for condition, prologue, body, workspaces in self._cases:
+        for condition, prologue, body, rooms in self._cases:
+            workspaces = {room: allocated(room) for room in rooms}
             with whole.when(condition):
                 whole.emit(
                     tirx.stmt_seq(*prologue, imported(body, tensors, workspaces, self.machine))
                 )
         buffers = list(inputs.values()), [self.parameters[node] for node in outputs]
         function, sizes = prim_func(*buffers, whole.finish(), SCHEDULED)
-        starts = {variable: index(start) for start, variable in self._starts.items()}
-        return function, list(inputs), [starts.get(size, size) for size in sizes]
+        return function, list(inputs), [passed.get(size, size) for size in sizes]

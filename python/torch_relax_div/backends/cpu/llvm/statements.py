@@ -182,9 +182,12 @@ def _is_parallel(body: Statement) -> bool:
 
 
 def imported(
-    body: Statement, tensors: dict[Buffer, Buffer], workspaces: list[Buffer], machine: Machine
+    body: Statement,
+    tensors: dict[Buffer, Buffer],
+    workspaces: dict[Buffer, Buffer],
+    machine: Machine,
 ) -> Statement:
-    """`body` as a call. `tensors` maps its flat buffers to the parameters that hold them."""
+    """`body` as a call. The dicts map its buffers to parameters, and to what is allocated."""
     is_parallel = _is_parallel(body)
     if isinstance(body, tirx.For) and _is_parallel(
         body.body
@@ -201,7 +204,7 @@ def imported(
     scalars = [
         x for x in dict.fromkeys(collect(inner, ir.Var)) if ir.is_prim_var(x) and x not in local
     ]
-    buffers = {**tensors, **{workspace: workspace for workspace in workspaces}}
+    buffers = tensors | workspaces
 
     task = body.loop_var if is_parallel and body.loop_var in set(scalars) else None
     name, text = _printed(_Function(inner, list(buffers), scalars, task), machine)
@@ -209,7 +212,7 @@ def imported(
     # TVM narrows a signed loop variable to 32 bits, and the call would no longer match.
     unsigned = [x.astype("uint64") if kind(x) == "int64" else x for x in scalars]
     code = Code()
-    for workspace in workspaces:
+    for workspace in workspaces.values():
         code.emit(tirx.AllocBuffer(workspace))
     code.emit(
         tirx.Evaluate(
