@@ -118,17 +118,6 @@ def test_only_a_choice_that_rounding_decides_may_go_either_way():
     assert reference.differences(torch.tensor([1, 0]))
 
 
-def test_a_subnormal_weight_may_be_dropped_as_on_eagers_vector_path():
-    def attend(length, score):
-        keys, values = torch.full((2, 1, 1, length, 1), score)
-        keys[..., 0, :], values[..., 0, :] = 0, 0
-        return F.scaled_dot_product_attention(torch.ones(1, 1, 1, 1), keys, values)
-
-    assert attend(2, -90.0) != 0 == attend(64, -90.0)
-    assert not Reference(partial(attend, 2, -90.0)).differences(attend(64, -90.0))
-    assert Reference(partial(attend, 2, -80.0)).differences(attend(64, -90.0))
-
-
 def test_a_constant_row_leaves_no_room_for_noise():
     x = torch.full((768,), 77.7)
     assert Reference(lambda: F.layer_norm(x, [768], eps=1e-12)).differences(x * 0 + 0.1)

@@ -134,14 +134,6 @@ def _blend_error(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     return blended.double().abs().nan_to_num(0, 0) * (1 + max(image.shape[2:]) / 8)
 
 
-def _drop_subnormal_weights(attended: torch.Tensor, values: torch.Tensor) -> None:
-    """Eager's attention does so for the keys that fill a vector, and not for the rest."""
-    reach = values.abs().double().nan_to_num(0, 0).sum(-2, True) * torch.finfo(torch.float32).tiny
-    reach = reach.repeat_interleave(attended.shape[1] // max(values.shape[1], 1), 1)
-    if attended.dtype is not torch.float64:
-        attended.masked_fill_(attended.abs() < reach, 0)
-
-
 def _on_scalar_path(operator: Any, *operands: Any) -> torch.Tensor:
     """Strided operands of more than one element keep eager off its vector path."""
     dtype = torch.result_type(*operands)
@@ -216,8 +208,6 @@ class OtherRounding(TorchDispatchMode):
                 if pair is None or (pair[1].dtype, pair[1].shape) != (torch.float64, result.shape):
                     pair = result, result.double() * (1 + 2.0**-52)  # Only the last place moves.
                 self._move(result, *pair, _blend_error(operator, args, kwargs))
-        if name == "_scaled_dot_product_flash_attention_for_cpu" and self._number == 2:
-            _drop_subnormal_weights(returned[0], args[2])
         return returned
 
     def _as_in_eager(self, x: torch.Tensor) -> torch.Tensor:

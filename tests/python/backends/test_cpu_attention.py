@@ -107,6 +107,14 @@ def test_a_bias_from_a_table_of_relative_positions(width):
     assert_attends(trd.compile(relative, args), relative, *args)
 
 
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_subnormal_weights_count(tokens):
+    q, (k, v) = torch.ones(5, 1, tokens, 1), torch.full((2, 5, 1, 64, 1), 1e30)
+    k[:] = torch.tensor([-80, -88, -95, -103, -110]).view(5, 1, 1, 1)
+    k[..., 0, :], v[..., 0, :] = 0, 0
+    assert_attends(trd.compile(grouped, (q, k, v)), grouped, q, k, v)
+
+
 def test_no_scores_are_stored():
     x = torch.empty(1, 2, 4096, 8)
     mod = trd.from_exported_program(export(grouped, [x, x + 1, x + 2]), run_ep_decomposition=False)

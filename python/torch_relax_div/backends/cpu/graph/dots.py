@@ -60,6 +60,13 @@ def _narrow(graph: Graph, node: Node, channel: int | None) -> _Narrow | None:
     return _Narrow(codes, read, zero, scale)
 
 
+def _is_quantized(weight: Node) -> bool:
+    """Its codes then stay as narrow as they are."""
+    composer = Composer(lambda _: True)
+    composer.compose(weight, list(map(composer.axis, weight.shape)))
+    return len(weight.shape) == 2 and any("int" in x.dtype for x, _ in composer.leaves.values())
+
+
 def _lies_in(node: Node | None, low: int, high: int) -> bool:
     """Whether a zero point is known to."""
     if isinstance(node, Source) and node.is_constant:
@@ -89,7 +96,7 @@ class DotProduct:
             return None
         if dot.total == "float32":
             fits = left.codes.dtype == dot.left and dtype == dot.total
-            fits &= b.numel >= _FEWEST_FLUSHED
+            fits &= b.numel >= _FEWEST_FLUSHED and not _is_quantized(b)
         else:
             is_quantized = (
                 bool(left.scale and right.scale) and b.numel <= b.shape[channel] * _LONGEST_SUM

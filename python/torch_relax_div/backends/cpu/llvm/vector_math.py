@@ -76,12 +76,13 @@ def _exp(x: Scalar) -> Scalar:
 
 
 def softmax_weight(x: Scalar) -> Scalar:
-    """`exp` of what is not positive. As in eager's long rows, a subnormal result may be 0."""
+    """`exp` of what is not positive. At the floor `scale` is 0, which spares a slow underflow."""
+    lift, floor = 24, -151 * math.log(2)
 
     def build() -> Scalar:
-        n, rest = _reduce_by_log2(share(select((own := share(x)) < -88, -88, own)))
-        scale = share(_power_of_two(n))
-        return scale * rest + scale
+        n, rest = _reduce_by_log2(share(select((own := share(x)) < floor, floor, own)))
+        scale = share(_power_of_two(n + lift))
+        return (scale * rest + scale) * 2.0**-lift
 
     return scope(build)
 
