@@ -177,6 +177,10 @@ def test_many_transforms_at_once(length):
 
     x = torch.randn(11, length)
     run, x[3, 5] = trd.compile(program, (x,)), math.nan  # It must stay in its row.
+    for ours, eager in zip(run(x), program(x)):
+        is_finite = eager.isfinite()
+        torch.testing.assert_close(ours.isfinite(), is_finite)
+        torch.testing.assert_close(ours[is_finite], eager[is_finite], atol=5e-5, rtol=0)
 
     def with_one_nan(results):
         """Which part of a result is NaN is open."""

@@ -76,4 +76,6 @@ def test_ldl_factors_have_lapacks_pivots(dtype, hermitian):
     a, b = torch.randn(9, 7, 7, dtype=dtype), torch.randn(8, 7, 2, dtype=dtype)
     a[0, 2], a[0, :, 2] = 0, 0
     assert (program(a, b)[1] < 0).any()
-    assert_matches(trd.compile(program, (a, b))(a, b), lambda: program(a, b))
+    ours = trd.compile(program, (a, b))(a, b)
+    torch.testing.assert_close(ours, program(a, b), atol=1e-4, rtol=1e-4)
+    assert_matches(ours, lambda: program(a, b))
