@@ -62,9 +62,11 @@ def _narrow(graph: Graph, node: Node, channel: int | None) -> _Narrow | None:
 
 def _is_quantized(weight: Node) -> bool:
     """Its codes then stay as narrow as they are."""
+    if len(weight.shape) != 2:
+        return False
     composer = Composer(lambda _: True)
     composer.compose(weight, list(map(composer.axis, weight.shape)))
-    return len(weight.shape) == 2 and any("int" in x.dtype for x, _ in composer.leaves.values())
+    return any("int" in x.dtype for x, _ in composer.leaves.values())
 
 
 def _lies_in(node: Node | None, low: int, high: int) -> bool:
