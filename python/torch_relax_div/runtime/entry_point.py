@@ -1,7 +1,6 @@
 """One function of a compiled program: its arguments, its results and what it writes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -39,24 +38,14 @@ class EntryPoint:
     def call(self, library: Library, state: State, args: tuple, kwargs: dict[str, Any]) -> Any:
         framework = library.framework
         inputs, given = self.signature.bind(args, kwargs, framework, library.device)
-        with state.lock if self.state or self._written else nullcontext():
+        if not (self.state or self._written):
+            results = self._run(library, state, inputs)
+            return self.rebuild(iter(unaliased(framework, results, inputs)))
+        with state.lock:
             held = [state.tensors[name] for name in self.state]
             arguments, targets = [*inputs, *held], [*given, *held]
-            if self._written:
-                self._check_writable(given, state)
-            flag = state.trusted_flag() if library.takes_flag else None
-            try:
-                results = library(arguments, self.function, flag)
-            except ValueError as error:
-                shapes = [
-                    f"{path} {x if isinstance(x, int) else list(x.shape)}"
-                    for path, x in zip(self._names, inputs)
-                ]
-                raise ValueError(f"{error}; got {', '.join(shapes)}") from None
-            for position in self.complex:
-                results[position] = framework.as_complex(results[position])
-            if not self._written:
-                return self.rebuild(iter(unaliased(framework, results, arguments)))
+            self._check_writable(given, state)
+            results = self._run(library, state, arguments)
             count = len(results) - len(self._written)
             pending = [
                 (position, value)
@@ -71,6 +60,20 @@ class EntryPoint:
                 state.doubt(self._names[position : position + (position >= len(inputs))])
             framework.mark_written([given[n] for n in self._written if n < len(given)])
         return self.rebuild(iter(results[:count]))
+
+    def _run(self, library: Library, state: State, arguments: list[Any]) -> list[Any]:
+        flag = state.trusted_flag() if library.takes_flag else None
+        try:
+            results = library(arguments, self.function, flag)
+        except ValueError as error:
+            shapes = [
+                f"{path} {x if isinstance(x, int) else list(x.shape)}"
+                for path, x in zip(self._names, arguments[: len(arguments) - len(self.state)])
+            ]
+            raise ValueError(f"{error}; got {', '.join(shapes)}") from None
+        for position in self.complex:
+            results[position] = library.framework.as_complex(results[position])
+        return results
 
     def _check_writable(self, given: list[Any], state: State) -> None:
         """The graph was traced on separate tensors, so a write would not show through an alias."""

@@ -33,6 +33,7 @@ class Library:
         self.device = framework.device(build.device)
         self._machine: Any = None
         self._kernels: list[Any] = []
+        self.takes_flag = build.wild_flag is not None
         if build.device == "cpu":
             try:
                 self._program = _open_program(build, self._kernels)
@@ -44,11 +45,7 @@ class Library:
                     raise RuntimeError(f"{cause}, so it needs torch and TVM") from None
         from .tvm_machine import TvmMachine
 
-        self._machine, self._alignment = TvmMachine(build), ALIGNMENT
-
-    @property
-    def takes_flag(self) -> bool:
-        return self._build.wild_flag is not None and self._machine is None
+        self._machine, self._alignment, self.takes_flag = TvmMachine(build), ALIGNMENT, False
 
     def __call__(
         self, arguments: list[Any], function: str = "main", flag: Stored | None = None

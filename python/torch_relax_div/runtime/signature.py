@@ -84,12 +84,14 @@ class Signature:
                 f"expected at most {len(self.positional)} positional arguments "
                 f"({', '.join(self.positional)}), got {len(args)}"
             )
-        named = dict(zip(self.positional, args))
-        if kwargs and (twice := named.keys() & kwargs.keys()):
+        if kwargs and (twice := kwargs.keys() & self.positional[: len(args)]):
             raise TypeError(f"got multiple values for argument {min(twice)}")
         leaves = {}
-        for name, value in (named | kwargs).items():
-            leaves.update(framework.leaves_by_path(name, value))
+        for name, value in (*zip(self.positional, args), *kwargs.items()):
+            if isinstance(value, framework.Tensor):
+                leaves[name] = value
+            else:
+                leaves |= framework.leaves_by_path(name, value)
         return leaves
 
     def bind(
@@ -155,6 +157,8 @@ def _check_tensor(
         raise TypeError(f"{path}: expected dtype {expected.dtype}, got {dtype}")
     if framework.device_of(x) != device:
         raise ValueError(f"{path}: expected a tensor on {device}, got one on {x.device}")
+    if list(shape) == expected.shape:
+        return
     if len(shape) != len(expected.shape) or any(
         isinstance(wanted, int) and wanted != size for wanted, size in zip(expected.shape, shape)
     ):

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -26,13 +27,10 @@ def _share_threads() -> None:
 _share_threads()
 
 
-def prepare_thread() -> None:
-    torch.get_num_threads()  # Torch applies its thread count to a new thread when first asked.
+prepare_thread = torch.get_num_threads  # Torch gives a new thread its count when first asked.
 
 
 def leaves_by_path(name: str, value: Any) -> dict[str, Any]:
-    if isinstance(value, torch.Tensor):
-        return {name: value}
     return {name + pytree.keystr(path): leaf for path, leaf in pytree.tree_leaves_with_path(value)}
 
 
@@ -41,9 +39,9 @@ def as_given(path: str, value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
         return torch.from_dlpack(value) if is_foreign else with_numpy.as_given(path, value)
-    if is_traceable_wrapper_subclass(value):
+    if type(value) is not torch.Tensor and is_traceable_wrapper_subclass(value):
         raise TypeError(f"{path}: expected a plain tensor, got a {type(value).__name__}")
-    if value.layout != torch.strided or value.is_nested:
+    if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{path}: expected a dense tensor, got a sparse or nested one")
     return value
 
@@ -64,8 +62,7 @@ def dtype_name(x: torch.Tensor) -> str:
     return _dtype_name(x.dtype)
 
 
-def device_of(x: torch.Tensor) -> torch.device:
-    return x.device
+device_of = attrgetter("device")
 
 
 def layout_of(x: torch.Tensor) -> tuple[tuple[int, ...], int, int]:
