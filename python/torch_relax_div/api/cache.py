@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -19,6 +20,7 @@ from ..runtime import file, saving
 from ..runtime.build import Build
 
 _FOLDER, _LIMIT = "TORCH_RELAX_DIV_CACHE", "TORCH_RELAX_DIV_CACHE_MB"
+_WRITER = "torch_relax_div cache"
 _OURS = re.compile(r"[0-9a-f]{64}\.\w*\.?trd")  # An entry, or one that is being written.
 
 
@@ -67,8 +69,15 @@ def _shrink(folder: Path, limit: int) -> None:
             path.unlink(missing_ok=True)
 
 
+def finish_writing() -> None:
+    for thread in threading.enumerate():
+        if thread.name == _WRITER and thread.is_alive():
+            thread.join()
+
+
 def clear_cache() -> None:
     """Deletes all that `compile` and the `torch.compile` backend have kept."""
+    finish_writing()
     if folder := _folder():
         _shrink(folder, -1)
 
@@ -96,6 +105,7 @@ class Entry:
         return Entry(folder / f"{_digest(repr(key).encode())}.trd")
 
     def read(self) -> Build | None:
+        finish_writing()
         with suppress(OSError, ValueError, RuntimeError), self._path.open("rb") as source:
             (kept,) = file.read(source, self._path, is_lasting=True).builds
             os.utime(source.fileno())
@@ -103,6 +113,12 @@ class Entry:
         return None
 
     def write(self, made: Build) -> None:
+        """On a thread of its own, so that the module can be called meanwhile."""
+        threading.Thread(
+            target=self._write, args=(made, _limit()), name=_WRITER, daemon=False
+        ).start()
+
+    def _write(self, made: Build, limit: int) -> None:
         folder, prefix = self._path.parent, f"{self._path.stem}."
         with (
             suppress(OSError),
@@ -113,4 +129,4 @@ class Entry:
             self._path.unlink(missing_ok=True)
             os.link(own.name, self._path)
         with suppress(OSError):
-            _shrink(folder, _limit())
+            _shrink(folder, limit)

@@ -13,10 +13,10 @@ from torch.utils import _pytree as pytree
 from tvm import relax
 from tvm.target import Target, codegen
 
-from ..backends import get_pipeline, resolve_target
+from ..backends import cpu, get_pipeline, resolve_target
 from ..backends.cpu.threads import with_thread_hooks
 from ..backends.cuda.memory import with_borrowed_memory
-from ..backends.phases import unchecked
+from ..backends.phases import as_pass, unchecked
 from ..frontend.capture import module as capture_module
 from ..frontend.entry_points import export_entry_points, translate_entry_points
 from ..frontend.pairs import is_complex
@@ -33,7 +33,7 @@ from ..runtime.stored import move_to_huge_pages
 from ..runtime.tvm_machine import tvm_series
 from ..runtime.with_torch import to_stored
 from .cache import Entry
-from .linking import count_parts, library_in_parts, linker_for, shared_library, triple_of
+from .linking import Parts, has_many_kernels, linker_for, shared_library, triple_of
 from .progress import progress
 
 
@@ -43,43 +43,52 @@ def _kernels(target: Target) -> dict[str, Any]:
     return asdict(gpu.Kernels(str(target.attrs["arch"]), has_driver))
 
 
+def _host(target: Target) -> Target:
+    return target if target.kind.name == "llvm" else target.host
+
+
+def _processor(target: Target) -> str:
+    return triple_of(target).partition("-")[0]
+
+
 def _built(
-    module: tvm.IRModule, target: Target, device: torch.device, step: Callable[[str], None]
+    module: tvm.IRModule,
+    target: Target,
+    device: torch.device,
+    step: Callable[[str], None],
+    can_link: bool,
+    is_kept: bool,
 ) -> Build:
-    host = target if target.kind.name == "llvm" else target.host
-    processor = triple_of(host).partition("-")[0]
-    # Without a linker, LLVM compiles into this process, on one thread, and nothing can be kept.
-    can_link = host is target and linker_for(host) is not None
-    entry = Entry.of(module, target) if can_link and processor == architecture() else None
-    if entry and (kept := entry.read()):
-        return kept
+    host, library = _host(target), None
     step("generating kernels")
-    module, weights = detach_weights(get_pipeline(target)(module))
-    module = without_alignment(module) if host is target else module
-    step("compiling kernels")
-    library = None
-    if entry or (can_link and count_parts(module) > 1):
-        with suppress(OSError, RuntimeError):
-            library = library_in_parts(module, target)
+    with Parts(target) as parts:
+        pipeline = (
+            as_pass(cpu.phases(target, False, parts.add), target, None)
+            if can_link
+            else get_pipeline(target)
+        )
+        module, weights = detach_weights(pipeline(module))
+        module = without_alignment(module) if host is target else module
+        step("compiling kernels")
+        if is_kept or (can_link and has_many_kernels(module)):
+            with suppress(OSError, RuntimeError):
+                library = parts.library(module)
     if library is None:
         module = with_thread_hooks(module) if host is target else with_borrowed_memory(module)
         with unchecked():
             executable = relax.build(module, target, relax_pipeline=None)
     stored = [to_stored(torch.from_dlpack(weight)) for weight in weights.tensors]
-    made = Build(
+    return Build(
         library=(lambda: library) if library else partial(shared_library, executable, host),
         weights=lambda: stored,
         device=str(device),
-        architecture=processor,
+        architecture=_processor(host),
         features=sorted(map(str, codegen.llvm_get_cpu_features(host))),
         tvm=tvm_series(),
         gpu=None if host is target else _kernels(target),
         wild_flag=weights.wild,
         module=None if library else executable.mod,
     )
-    if entry and library:
-        entry.write(made)
-    return made
 
 
 def build(
@@ -88,9 +97,15 @@ def build(
     device: torch.device,
     step: Callable[[str], None] = lambda _: None,
 ) -> Build:
-    made = _built(module, target, device, step)
+    # Without a linker, LLVM compiles into this process, on one thread, and nothing can be kept.
+    can_link = _host(target) is target and linker_for(target) is not None
+    entry = Entry.of(module, target) if can_link and _processor(target) == architecture() else None
+    kept = entry.read() if entry else None
+    made = kept or _built(module, target, device, step, can_link, entry is not None)
     if made.wild_flag is not None:  # It generates step by step, and streams its weights each time.
         move_to_huge_pages(made.weights())
+    if entry and not kept and made.module is None:
+        entry.write(made)
     return made
 
 

@@ -6,8 +6,8 @@ LLVM ends the process if it cannot write an object file, so it is given none on 
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -21,10 +21,12 @@ from tvm.target import Target, codegen
 
 from ..backends.cpu.threads import with_thread_hooks
 from ..backends.phases import unchecked
+from ..passes.alignment import without_alignment
 from ..runtime.processor import architecture
 
 _OBJECTS = ("lib0.o", "devc.o")  # What `export_library` writes: the kernels, and the rest.
-_FEWEST_KERNELS = 6  # That repay an object file of their own.
+_FEWEST_KERNELS = 12  # That repay running the linker.
+_SMALLEST_PART = 4  # Kernels that repay an object file of their own.
 
 
 def triple_of(target: Target) -> str:
@@ -42,31 +44,23 @@ def linker_for(target: Target) -> str | None:
     return shutil.which(name) if name else cc.get_cc()
 
 
-def _in_memory(stack: ExitStack, link: Path) -> str:
+def _in_memory(stack: ExitStack) -> str:
     stack.callback(os.close, descriptor := os.memfd_create("torch_relax_div"))
-    link.symlink_to(f"/proc/{os.getpid()}/fd/{descriptor}")
-    return str(link)
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
-def _write_object(target: Target, kernels: tvm.IRModule, path: str) -> None:
-    with unchecked():
-        tirx.build(kernels, target).write_to_file(path)
-
-
-def shared_library(executable: Any, target: Target, parts: Sequence[tvm.IRModule] = ()) -> bytes:
-    """`parts` hold kernels that the executable calls. Each is compiled on a thread of its own."""
+def shared_library(executable: Any, target: Target, objects: Sequence[str] = ()) -> bytes:
+    """The files in `objects` hold kernels that the executable calls."""
     if (linker := linker_for(target)) is None:
         tool = _cross_compiler(target) or "a C or C++ compiler"
         raise RuntimeError(f"saving for {triple_of(target)} needs {tool} on the path, to link")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        names = *_OBJECTS, "library", *(f"part{n}.o" for n in range(len(parts)))
-        _, _, link, *objects = (_in_memory(stack, folder / name) for name in names)
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            list(threads.map(partial(_write_object, target), parts, objects))
+        for name in _OBJECTS:
+            (folder / name).symlink_to(_in_memory(stack))
         executable.export_library(
-            library := os.readlink(link),
-            addons=objects,
+            library := _in_memory(stack),
+            addons=list(objects),
             workspace_dir=folder,
             cc=linker,
             options=["-Wl,--no-as-needed", "-lm"],
@@ -74,21 +68,66 @@ def shared_library(executable: Any, target: Target, parts: Sequence[tvm.IRModule
         return Path(library).read_bytes()
 
 
-def _kernels(module: tvm.IRModule) -> list[Any]:
-    return [name for name, f in module.functions_items() if isinstance(f, tirx.PrimFunc)]
-
-
-def count_parts(module: tvm.IRModule) -> int:
-    """Several for each thread, since they take unequal times."""
-    return min(len(_kernels(module)) // _FEWEST_KERNELS, 4 * torch.get_num_threads())
-
-
-def library_in_parts(module: tvm.IRModule, target: Target) -> bytes:
-    """Of a lowered module for a CPU."""
-    names, count, rest = _kernels(module), count_parts(module), module.clone()
-    parts = [tvm.IRModule({x: module[x] for x in names[n::count]}) for n in range(count)]
-    for name in names if parts else ():
-        rest.update_func(name, relax.ExternFunc(module[name].attrs["global_symbol"]))
+def _write_object(target: Target, kernels: dict[str, tirx.PrimFunc], path: str) -> None:
+    module = tvm.IRModule({x: f.with_attr("global_symbol", x) for x, f in kernels.items()})
     with unchecked():
-        executable = relax.build(with_thread_hooks(rest), target, relax_pipeline=None)
-    return shared_library(executable, target, parts)
+        tirx.build(without_alignment(module), target).write_to_file(path, "o")
+
+
+def _kernels(module: tvm.IRModule) -> dict[Any, tirx.PrimFunc]:
+    return {name: f for name, f in module.functions_items() if isinstance(f, tirx.PrimFunc)}
+
+
+def has_many_kernels(module: tvm.IRModule) -> bool:
+    return len(_kernels(module)) >= _FEWEST_KERNELS
+
+
+class Parts(ExitStack):
+    """Compiles a CPU's kernels on other threads, while the pipeline is still writing more."""
+
+    def __init__(self, target: Target):
+        super().__init__()
+        self._target, self._threads = (
+            target,
+            ThreadPoolExecutor(max(torch.get_num_threads() - 1, 1)),
+        )
+        self._names: set[str] = set()
+        self._waiting: dict[str, tirx.PrimFunc] = {}
+        self._jobs: dict[str, tuple[Future[None], Callable[[], None]]] = {}  # By object file.
+
+    def __exit__(self, *details: Any) -> Any:
+        self._threads.shutdown(cancel_futures=True)  # Before their files are closed.
+        return super().__exit__(*details)
+
+    def add(self, name: str, kernel: tirx.PrimFunc) -> None:
+        if name not in self._names:
+            self._names.add(name)
+            self._waiting[name] = kernel
+        if len(self._names) >= _FEWEST_KERNELS:
+            self._start()
+
+    def _start(self) -> None:
+        """Small parts share the work evenly. They grow, since each keeps a file open."""
+        while len(self._waiting) >= (count := _SMALLEST_PART + len(self._jobs) // 16):
+            part = {name: self._waiting.pop(name) for name in list(self._waiting)[:count]}
+            job = partial(_write_object, self._target, part, path := _in_memory(self))
+            self._jobs[path] = self._threads.submit(job), job
+
+    def library(self, module: tvm.IRModule) -> bytes:
+        """Of the lowered module. This thread takes the parts that no other has begun."""
+        kernels, rest = _kernels(module), module.clone()
+        symbols = {name: str(f.attrs["global_symbol"]) for name, f in kernels.items()}
+        for name, symbol in symbols.items():
+            self.add(symbol, kernels[name])
+        self._start()
+        for name in (x for x in symbols if symbols[x] not in self._waiting):
+            rest.update_func(name, relax.ExternFunc(symbols[name]))
+        with unchecked():
+            executable = relax.build(with_thread_hooks(rest), self._target, relax_pipeline=None)
+        for future, job in self._jobs.values():
+            if future.cancel():
+                job()
+        for future, _ in self._jobs.values():
+            if not future.cancelled():
+                future.result()
+        return shared_library(executable, self._target, list(self._jobs))

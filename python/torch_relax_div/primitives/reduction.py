@@ -151,9 +151,10 @@ def moments(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The deviations, variance and mean, in float32 or float64."""
     mean = _centre(e, x, axes, dtype)
-    deviation = e.binary(R.subtract, e.cast(x, dtype), mean)
-    half = _mean(e, e.pointwise("half_square", half_square, deviation), axes)
-    return deviation, e.binary(R.add, half, half), mean
+    x = e.cast(x, dtype)
+    # With one reader each, the two subtractions are never stored.
+    half = _mean(e, e.pointwise("half_square", lambda v, m: half_square(v - m), x, mean), axes)
+    return e.binary(R.subtract, x, mean), e.binary(R.add, half, half), mean
 
 
 def _spread(e: Lowering, call: Any, x: Tensor, *, root: bool) -> Tensor:

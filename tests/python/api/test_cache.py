@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 
 import torch_relax_div as trd
 from support.harness import assert_matches
-from torch_relax_div.api import cli, compiler, linking
+from torch_relax_div.api import cache, cli, compiler, linking
 
 X = torch.randn(3, 40, generator=torch.Generator().manual_seed(0))
 
@@ -25,12 +26,13 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def builds(folder, monkeypatch):
     """Compiles and checks a model, and says whether the pipeline ran."""
-    runs, pipeline = [], compiler.get_pipeline
-    monkeypatch.setattr(compiler, "get_pipeline", lambda x: runs.append(x) or pipeline(x))
+    runs, built = [], compiler._built
+    monkeypatch.setattr(compiler, "_built", lambda *x: runs.append(x) or built(*x))
 
     def compile_and_check(model, x=X, **options):
         runs.clear()
         assert_matches(trd.compile(model, (x,), **options)(x), lambda: model(x))
+        cache.finish_writing()
         return bool(runs)
 
     return compile_and_check
@@ -122,3 +124,13 @@ def test_processes_share_it(builds, folder):
         list(threads.map(subprocess.check_call, [[sys.executable, "-c", program]] * 2))
     assert len(os.listdir(folder)) == 1
     assert not builds(torch.abs)
+
+
+def test_compile_returns_before_the_entry_is_written(builds, folder, monkeypatch):
+    has_returned, write = threading.Event(), cache.saving.write
+    monkeypatch.setattr(cache.saving, "write", lambda *x: has_returned.wait(60) and write(*x))
+    run = trd.compile(torch.cos, (X,))
+    assert_matches(run(X), lambda: X.cos())
+    assert not list(folder.glob("?" * 64 + ".trd"))
+    has_returned.set()
+    assert not builds(torch.cos)

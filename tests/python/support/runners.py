@@ -1,5 +1,6 @@
 """How each engine that `benchmark.py` times compiles a case, and loads what it saved."""
 
+import gc
 import os
 import sys
 import time
@@ -11,6 +12,7 @@ ONNX = "model.onnx"
 
 
 def timed(function, *args, **kwargs):
+    gc.collect()  # Or what was left before it would be collected in its time.
     started = time.perf_counter()
     return function(*args, **kwargs), time.perf_counter() - started
 
@@ -21,13 +23,16 @@ def _export(case):
 
 def compile_ours(case, folder):
     import torch_relax_div as trd
+    from torch_relax_div.api.cache import finish_writing
     from torch_relax_div.frontend.capture.module import export
 
     os.environ["TORCH_RELAX_DIV_CACHE"] = str(folder / "cache")
     run, seconds = timed(trd.compile, case.module, case.args, dynamic_shapes=case.dynamic_shapes)
+    finish_writing()
     run.save(folder / "model.trd")
     traced, export_seconds = timed(export, case.module, case.args, None, case.dynamic_shapes)
     trd.compile(traced.exported)
+    finish_writing()
     _, cached_seconds = timed(trd.compile, traced.exported)
     return {"compile_s": seconds, "cached_share": cached_seconds / (seconds - export_seconds)}
 

@@ -16,11 +16,11 @@ from ..phases import Phase
 from .attention import RaiseAttention
 from .fallback import ThreadOuterLoops
 from .graph.lift import KEPT
-from .lower import GenerateKernels
+from .lower import Announce, GenerateKernels
 from .machine import Machine
 
 
-def phases(target: Target, lift_params: bool) -> list[Phase]:
+def phases(target: Target, lift_params: bool, announce: Announce = lambda *_: None) -> list[Phase]:
     passes, traits = relax.transform, replace(Traits.of(target), fuses=False)
     return [
         Phase(
@@ -33,7 +33,7 @@ def phases(target: Target, lift_params: bool) -> list[Phase]:
                 passes.DeadCodeElimination(),
             ],
         ),
-        Phase("generate_kernels", [GenerateKernels(Machine.of(target))]),
+        Phase("generate_kernels", [GenerateKernels(Machine.of(target), announce)]),
         Phase(
             "legalize_the_rest",
             [legalize(traits), passes.DeadCodeElimination(), ThreadOuterLoops()],

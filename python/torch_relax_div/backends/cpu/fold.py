@@ -13,6 +13,8 @@ from tvm.target import Target
 from ...ir.scalar import Scalar, product
 from ..phases import unchecked
 from .graph.nodes import Node, Source
+from .graph.packing import Packed, bits_of
+from .kernels.kernel import storage_dtype
 from .machine import host_target
 
 _MOST_UNOPTIMISED_WORK = 1 << 20  # Elements. Up to this, running takes less time than optimising.
@@ -34,10 +36,16 @@ def _compiled(functions: dict[str, tirx.PrimFunc], level: int) -> dict[str, Any]
     return {name: library[name] for name in functions}
 
 
-class Folding:
-    """The kernels compile on other threads, while the caller writes those that are not constant."""
+def _filled(node: Packed) -> Any:
+    tensor = tvm.runtime.empty([node.numel], storage_dtype(node.dtype))
+    node.fill(bits_of(tensor))
+    return tensor
 
-    def __init__(self, calls: dict[Node, Call], threads: Executor):
+
+class Folding:
+    """Other threads pack and compile, while the caller writes the kernels that are not constant."""
+
+    def __init__(self, calls: dict[Node, Call], packed: list[Packed], threads: Executor):
         builder, self._calls = relax.BlockBuilder(), calls
         self._names = {x: builder.add_func(calls[x].function, "fold").name_hint for x in calls}
         work: Counter[str] = Counter()
@@ -54,11 +62,12 @@ class Folding:
             for names, level in parts
             if names
         ]
+        self._packed = {node: threads.submit(_filled, node) for node in packed}
 
     def constants(self, wanted: set[Node]) -> dict[Node, Any]:
         kernels = {name: f for part in self._parts for name, f in part.result().items()}
         readers = Counter(operand for call in self._calls.values() for operand in call.inputs)
-        tensors: dict[Node, Any] = {}
+        tensors: dict[Node, Any] = {node: x.result() for node, x in self._packed.items()}
         for node, call in self._calls.items():
             shape = [int(size) for size in call.outputs[node].shape.values]
             tensors[node] = tvm.runtime.empty(shape, str(call.outputs[node].dtype))

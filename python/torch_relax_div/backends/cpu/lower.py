@@ -1,21 +1,26 @@
 """Replaces each dataflow block's operators with generated kernels, and folds its constants."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 import tvm
-from tvm import ir, relax
+from tvm import ir, relax, tirx
 
 from ...ir.tags import InPlace, tag_of
 from .fold import Call, Folding
 from .graph.lift import Lifter
 from .graph.nodes import Node, Source
+from .graph.packing import Packed
 from .graph.plan import Plan
 from .kernels.flags import attach_flags
 from .kernels.kernel import Kernel
 from .kernels.rows import Group, group_rows, write_group
 from .machine import Machine
+
+# It is told each kernel, with its name in the module, as soon as that is written.
+Announce = Callable[[str, tirx.PrimFunc], None]
 
 _CALL_IN_PLACE = ir.Op.get("relax.call_tir_inplace")
 
@@ -40,11 +45,11 @@ def _write_kernel(group: Group, plan: Plan, machine: Machine) -> Call:
 
 @tvm.transform.module_pass(opt_level=0)
 class GenerateKernels:
-    def __init__(self, machine: Machine):
-        self._machine = machine
+    def __init__(self, machine: Machine, announce: Announce):
+        self._machine, self._announce = machine, announce
 
     def transform_module(self, module: tvm.IRModule, _context: Any) -> tvm.IRModule:
-        lowering = _Lowering(module, self._machine)
+        lowering = _Lowering(module, self._machine, self._announce)
         for name, function in module.functions_items():
             if isinstance(function, relax.Function) and "Codegen" not in function.attrs:
                 body = lowering.sequence(function.body)
@@ -57,8 +62,8 @@ class GenerateKernels:
 
 
 class _Lowering:
-    def __init__(self, module: tvm.IRModule, machine: Machine):
-        self._module, self._machine = module, machine
+    def __init__(self, module: tvm.IRModule, machine: Machine, announce: Announce):
+        self._module, self._machine, self._announce = module, machine, announce
         self.builder = relax.BlockBuilder(module.clone())
         self._parsed: dict[Any, Any] = {}
         self._widths: dict[Any, int] = {}
@@ -115,13 +120,17 @@ class _Lowering:
         }
         attach_flags(graph.nodes, plan, groups, uses)
 
-        def written(is_constant: bool) -> dict[Node, Call]:
-            roots = (x for x in graph.nodes if x in groups and x.is_constant == is_constant)
-            return {root: _write_kernel(groups[root], plan, self._machine) for root in roots}
-
+        packed = [x for x in groups if isinstance(x, Packed)]
+        roots = [x for x in graph.nodes if x in groups and not isinstance(x, Packed)]
+        constant = {
+            x: _write_kernel(groups[x], plan, self._machine) for x in roots if x.is_constant
+        }
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            folding, calls = Folding(written(True), threads), written(False)
-        values = folding.constants({operand for call in calls.values() for operand in call.inputs})
+            folding = Folding(constant, packed, threads)
+            calls = {x: self._added(groups[x], plan) for x in roots if not x.is_constant}
+        values = folding.constants(
+            {operand for _, call in calls.values() for operand in call.inputs}
+        )
 
         bindings: list[Any] = []
         waiting = []  # Exported variables. A flag's node has no value until its host has run.
@@ -130,7 +139,7 @@ class _Lowering:
                 if isinstance(node, Source):
                     values[node] = node.expression
                 elif node in calls:
-                    bindings += self._call(calls[node], values)
+                    bindings += _bindings(*calls[node], values)
             if binding.var in exports:
                 waiting.append(binding.var)
             elif binding.var not in graph.values:
@@ -141,17 +150,24 @@ class _Lowering:
             waiting = [x for x in waiting if exports[x] not in values]
         return relax.DataflowBlock(bindings)
 
-    def _call(self, call: Call, values: dict[Node, Any]) -> list[Any]:
-        """The bindings that run a kernel. Its outputs are added to `values`."""
-        callee, types = self.builder.add_func(call.function, call.name), list(call.outputs.values())
-        arguments = [*(values[x] for x in call.inputs), *call.sizes]
-        if begun := [values[x] for x in call.outputs if x in values]:  # A concatenation.
-            result = relax.call_tir_inplace(callee, [*arguments, *begun], len(arguments), types)
-        else:
-            result = relax.call_tir(callee, arguments, types)
-        values.update({node: relax.DataflowVar(call.name, ty) for node, ty in call.outputs.items()})
-        if len(types) == 1:
-            return [relax.VarBinding(values[node], result) for node in call.outputs]
-        whole = relax.DataflowVar(call.name, relax.TupleType(types))
-        parts = [relax.VarBinding(values[node], whole[i]) for i, node in enumerate(call.outputs)]
-        return [relax.VarBinding(whole, result), *parts]
+    def _added(self, group: Group, plan: Plan) -> tuple[ir.GlobalVar, Call]:
+        call = _write_kernel(group, plan, self._machine)
+        callee = self.builder.add_func(call.function, call.name)
+        self._announce(callee.name_hint, call.function)
+        return callee, call
+
+
+def _bindings(callee: ir.GlobalVar, call: Call, values: dict[Node, Any]) -> list[Any]:
+    """They run a kernel. Its outputs are added to `values`."""
+    types = list(call.outputs.values())
+    arguments = [*(values[x] for x in call.inputs), *call.sizes]
+    if begun := [values[x] for x in call.outputs if x in values]:  # A concatenation.
+        result = relax.call_tir_inplace(callee, [*arguments, *begun], len(arguments), types)
+    else:
+        result = relax.call_tir(callee, arguments, types)
+    values.update({node: relax.DataflowVar(call.name, ty) for node, ty in call.outputs.items()})
+    if len(types) == 1:
+        return [relax.VarBinding(values[node], result) for node in call.outputs]
+    whole = relax.DataflowVar(call.name, relax.TupleType(types))
+    parts = [relax.VarBinding(values[node], whole[i]) for i, node in enumerate(call.outputs)]
+    return [relax.VarBinding(whole, result), *parts]

@@ -17,7 +17,6 @@ from .nodes import Access, Map, Node, Reader, Reduce, Source, is_unit, typical
 
 # Under a bias this low, the score of a tame key gets no weight beside one whose bias is 0.
 _HIDING = -1e37
-_NEVER_INLINED = 16  # A cost.
 _LARGEST_STEP = 12
 _PARTS, _ENOUGH_TASKS, _SHARED_ROW = 4, 16, 128
 
@@ -64,11 +63,8 @@ def _stores(node: Node, heads: int, group: int) -> list[Node]:
 
 def _along_keys(graph: Graph, bias: Node) -> Node:
     """A table of relative positions gives a bias whose heads lie next to each other."""
-    if bias.long_axes[-1:] == sorted(bias.long_axes)[-1:]:
-        return bias
-    copy = Map("turn", bias.shape, bias.dtype, lambda reader, at: reader.read(bias, at))
-    copy.order, copy.is_view, copy.cost = sorted(copy.order), False, _NEVER_INLINED
-    return graph.add(copy)
+    is_along = bias.long_axes[-1:] == sorted(bias.long_axes)[-1:]
+    return bias if is_along else graph.copy(bias, sorted(bias.order))
 
 
 def _spans(graph: Graph, bias: Node) -> list[Node]:
@@ -134,5 +130,7 @@ def attention(graph: Graph, *arguments: Any) -> Node:
         "attention", [parts, batch, tokens, heads, width + 2 * (not is_unit(parts))], "float32",
         query, key, value, bias, spans, wild, group, **dict(attrs.items()),
     )  # fmt: skip
+    if bias and bias not in biases:
+        node.accesses.append(Access(bias, needs_memory=True))
     graph.add(node)
     return graph.reshape(node, shape) if is_unit(parts) else _joined(graph, node, shape)

@@ -42,6 +42,12 @@ class Graph:
             key = tvm_ffi.StructuralKey(expression) if is_small else expression.value
         return self.once(key, lambda: self.add(Source("input", shape, dtype, expression)))
 
+    def copy(self, source: Node, order: list[int] | None = None) -> Map:
+        """Unlike a view, it can be stored, with its axes in that order."""
+        node = Map("copy", source.shape, source.dtype, lambda reader, at: reader.read(source, at))
+        node.order, node.is_view = order or node.order, False
+        return self.add(node)
+
     def reshape(self, source: Node, shape: list[Size]) -> Node:
         while isinstance(source, Map) and source.is_reshape:
             source = source.accesses[0].operand

@@ -8,9 +8,10 @@ from ....ir.windows import tap
 from . import winograd
 from .builder import Graph
 from .dots import DotProduct
-from .nodes import Access, Contraction, Map, Node, Reader, Reduce, is_unit, typical
+from .nodes import Access, Contraction, Node, Reader, Reduce, is_unit, typical
+from .packing import is_packed_by_tasks, pack, reordered
 from .padding import Frame
-from .products import ACCUMULATORS, choose_tile, is_packed_by_tasks, pack, sum_of_products
+from .products import ACCUMULATORS, choose_tile, sum_of_products
 
 _FEW_CHANNELS = 4  # An image of so few is not worth turning.
 _LONGEST_UNROLLED_LINE = 32  # Taps.
@@ -150,9 +151,7 @@ def _direct(
 ) -> Reduce:
     """A depthwise or ungrouped convolution as a sum, with vectors along the output's channels."""
     is_depthwise = is_unit(weight.shape[1])
-    taps = Map("pack", weight.shape, weight.dtype, lambda reader, at: reader.read(weight, at))
-    taps.order, taps.is_view = [*range(1, len(shape)), 0], False
-    graph.add(taps)
+    taps = reordered(graph, weight, [*range(1, len(shape)), 0])
     padded = Frame.of_number(image, *_padded_shape(image, padding))
 
     def factors(reader: Reader, at: list[Scalar], step: list[Scalar]) -> tuple[Scalar, Scalar]:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from tvm import DataType, tirx
 from tvm_ffi import StructuralKey
 
@@ -15,7 +14,7 @@ from .builder import Graph
 from .compose import Composer
 from .nodes import Map, Node, Reader, Reduce, Source, same_shape, value_dtype
 from .padding import Frame
-from .weights import Format, NarrowWeight, lies_in, panels
+from .weights import Format, NarrowWeight, lies_in, panels, tensor_of
 
 _LONGEST_SUM = 1 << 15  # Of products of bytes, which int32 then holds.
 _FEWEST_FLUSHED = 1 << 12  # Weights. Eager too takes subnormals for 0, except in small products.
@@ -72,7 +71,7 @@ def _is_quantized(weight: Node) -> bool:
 def _lies_in(node: Node | None, low: int, high: int) -> bool:
     """Whether a zero point is known to."""
     if isinstance(node, Source) and node.is_constant:
-        return lies_in(low, high, torch.from_dlpack(node.expression.value))
+        return lies_in(low, high, tensor_of(node))
     return node is None
 
 

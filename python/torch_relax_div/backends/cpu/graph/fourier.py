@@ -9,7 +9,7 @@ from ....ir.scalar import product
 from ....ir.values import dtype_of, shape_of
 from ....primitives.fourier import factors, roots
 from .builder import Graph
-from .nodes import Access, Map, Node, typical
+from .nodes import Access, Node, typical
 
 RADICES = 8, 4, 2, 3, 5, 7, 11, 13
 _LENGTHS = range(32, 8193)  # A shorter one is as quick as a product; a longer one leaves the cache.
@@ -41,16 +41,10 @@ def suits_vectors(call: Any) -> bool:
     )
 
 
-def _in_rows(graph: Graph, x: Node) -> Node:
-    packed = Map("pack", x.shape, x.dtype, lambda reader, at: reader.read(x, at))
-    packed.order, packed.is_view, packed.cost = sorted(x.order), False, 1
-    return graph.add(packed)
-
-
 def fourier(graph: Graph, *arguments: Any) -> Node:
     *parts, attrs, shape, dtype = arguments
     length, sign = parts[0].shape[-1], attrs["sign"]
     table = map(graph.node, roots(torch.arange(length, device="cpu"), length, sign, torch.float32))
     is_across = any(x.long_axes[-1] != len(x.shape) - 1 for x in parts)
-    rows = [_in_rows(graph, x) for x in parts] if is_across else parts
+    rows = [graph.copy(x, sorted(x.order)) for x in parts] if is_across else parts
     return graph.add(Fourier("fourier", shape, dtype, rows, list(table), sign, is_across))

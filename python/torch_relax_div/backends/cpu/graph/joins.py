@@ -37,14 +37,9 @@ def concatenation(
             lambda: element(reader, at, middle, high),
         )
 
-    def copy(part: Node) -> Node:
-        copied = Map("copy", part.shape, dtype, lambda reader, at: reader.read(part, at))
-        copied.is_view = False
-        return graph.add(copied)
-
     node = Map("concatenate", shape, dtype, element)
     if isinstance(shape[axis], int) and not node.is_constant and len(parts) > 1:
-        copies = [graph.once((part, "copy"), partial(copy, part)) for part in parts]
+        copies = [graph.once((part, "copy"), partial(graph.copy, part)) for part in parts]
         node.join = Join(axis, parts, copies, starts)
     return graph.add(node)
 

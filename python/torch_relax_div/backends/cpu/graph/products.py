@@ -1,6 +1,5 @@
 """Matrix products as graph nodes, and the register tile that suits each."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,15 +14,12 @@ from ....ir.scalar import (
     index,
     literal,
     product,
-    unravel,
 )
 from ..microkernels import Dot
 from .builder import Graph
 from .dots import DotProduct
 from .nodes import (
-    Access,
     Contraction,
-    Map,
     Node,
     Reader,
     Reduce,
@@ -32,6 +28,7 @@ from .nodes import (
     is_unit,
     typical,
 )
+from .packing import is_packed_by_tasks, pack
 from .weights import narrow_weight
 
 ACCUMULATORS = ("float32", "float64", "int32", "int64")
@@ -74,46 +71,6 @@ def choose_tile(
     if key is not None:
         graph.widths[key] = tile.vectors
     return replace(tile, rows=min(tile.rows, typical(rows)))
-
-
-def pack(
-    graph: Graph,
-    right: Node,
-    batch: list[Size],
-    depth: list[Size],
-    columns: Size,
-    tile: Tile,
-    locate: Callable[[list[Scalar], list[Scalar], Scalar], list[Scalar]],
-) -> Node:
-    """The right operand in panels of one tile's width, so that the inner loop reads it in order."""
-    if (
-        isinstance(right, Map)
-        and right.is_cast
-        and right.accesses[0].operand.dtype in ("float16", "bfloat16")
-    ):
-        right = right.accesses[0].operand  # Half the memory; the kernel widens it.
-    is_ragged = not isinstance(columns, int) or columns % tile.columns
-
-    def element(reader: Reader, at: list[Scalar]) -> Scalar:
-        *outer, panel, step, lane = at
-        column = panel * tile.columns + lane
-        column = tirx.min(column, index(columns) - 1) if is_ragged else column
-        return reader.read(right, locate(outer, unravel(step, depth), column))
-
-    shape = [*batch, ceil_div(columns, tile.columns), product(depth), tile.columns]
-    packed = Map("pack", shape, right.dtype, element)
-    packed.order, packed.is_view, packed.cost = list(range(len(shape))), False, 1
-    packed.accesses = [
-        Access(a.operand, needs_memory=not right.is_constant, repeats=False)
-        for a in packed.accesses
-    ]
-    return graph.add(packed)
-
-
-def is_packed_by_tasks(graph: Graph, packed: Node) -> bool:
-    """A large operand that changes is packed a panel at a time, and never goes back to memory."""
-    is_large = typical(product(packed.shape[-3:])) * 4 > graph.machine.cache_bytes // 4
-    return is_large and not packed.is_constant and isinstance(packed.shape[-2], int)
 
 
 def sum_of_products(

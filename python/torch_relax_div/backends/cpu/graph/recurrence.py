@@ -9,7 +9,8 @@ from ....ir.scalar import Scalar, Size, ceil_div, index
 from ....primitives.recurrence import CELLS, Cell
 from .builder import Graph
 from .nodes import Access, Node, Tile, typical
-from .products import choose_tile, pack
+from .packing import pack
+from .products import choose_tile
 
 _ACCUMULATORS = 8  # Vectors, which hide the latency of two multiply-adds a cycle.
 

@@ -82,7 +82,7 @@ class NarrowWeight:
         return all(isinstance(x, tirx.FloatImm) and x.value == n for n, x in values.items())
 
 
-def _tensor(node: Node) -> torch.Tensor:
+def tensor_of(node: Node) -> torch.Tensor:
     assert isinstance(node, Source)
     return torch.from_dlpack(node.expression.value)
 
@@ -145,13 +145,13 @@ def narrow_weight(graph: Graph, right: Node, width: int) -> NarrowWeight | None:
         return None
     (code,), numbers = large, {}
     for leaf in leaves.keys() - large:
-        values = _tensor(leaves[leaf][0]).flatten()
+        values = tensor_of(leaves[leaf][0]).flatten()
         if torch.equal(values.view(torch.uint8), values[:1].repeat(len(values)).view(torch.uint8)):
             numbers[leaf] = literal(values[0].item(), kind(leaf))
     parameters = [leaf for leaf in leaves if leaf not in {code, *numbers}]
     grouped = [leaves[x][0] for x in composer.leaves_along(step) if x in set(parameters)]
     group = reduce(gcd, (depth * columns // node.numel for node in grouped), depth)
-    fitting = [x for x in FORMATS.values() if x.fits(_tensor(leaves[code][0]))]
+    fitting = [x for x in FORMATS.values() if x.fits(tensor_of(leaves[code][0]))]
     if not fitting or group % UNROLLED or not _is_grouped(right, group, grouped):
         return None
 
@@ -173,7 +173,7 @@ def narrow_weight(graph: Graph, right: Node, width: int) -> NarrowWeight | None:
     def scale(given: list[Scalar]) -> Scalar:
         return substitute(factor, numbers | dict(zip(parameters, given)))
 
-    finite = {x for x in leaves.keys() - large if _tensor(leaves[x][0]).isfinite().all()}
+    finite = {x for x in leaves.keys() - large if tensor_of(leaves[x][0]).isfinite().all()}
     value, factor = _factors(value, finite)
     form, count = fitting[0], -(-columns // width)
     shape, dtype = [count, depth // form.steps, width], form.word or leaves[code][0].dtype

@@ -10,10 +10,10 @@ first is checked at build time, and the second at run time, for each window.
 import itertools
 import math
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import add
-from typing import Any
 
+import numpy as np
 import torch
 from tvm import relax, tirx
 
@@ -25,14 +25,15 @@ from ....ir.scalar import (
     literal,
     product,
     select,
-    share,
 )
-from ....ir.windows import is_inside
 from .builder import Graph
 from .nodes import Access, Map, Node, Reader, Reduce, Source, Tile, typical
-from .products import choose_tile, pack
+from .packing import Packed, fill_panel
+from .products import choose_tile
+from .weights import tensor_of
 
 _POINTS = [4, 4]
+_CHUNK = 4096  # Weights that are transformed together, in cache.
 _FEWEST_TILES = 9  # With fewer, reading the larger weights takes longer than the products did.
 _FEWEST_CHANNELS = 16  # With fewer, the transforms do.
 _FEWEST_LARGE_VALUES = 8  # A window's magnitudes must add up to this many times the largest.
@@ -49,6 +50,20 @@ class Winograd:
     uneven: Node
 
 
+@dataclass(eq=False)
+class Magnitudes(Node):
+    """Of shape [2, batch, *padded pixels]: the sum and the peak of the scaled magnitudes."""
+
+    image: Node
+    scales: Node  # By channel.
+    before: list[int]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.accesses = [Access(x, needs_memory=True) for x in (self.image, self.scales)]
+        self.is_constant = self.image.is_constant
+
+
 def suits(weight: Node, shape: list[Size]) -> bool:
     if not (isinstance(weight, Source) and weight.is_constant and weight.dtype == "float32"):
         return False
@@ -62,83 +77,70 @@ def suits(weight: Node, shape: list[Size]) -> bool:
     )
 
 
-def _magnitudes(weight: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """Those of the weights, by output, input and tap, and their mean for each input channel."""
-    magnitudes = torch.from_dlpack(weight.expression.value).abs().flatten(2)
-    return magnitudes, magnitudes.mean((0, 2))
+def _parts(weight: Node) -> tuple[torch.Tensor, ...]:
+    """By output, input and tap. Each has so few outputs that it stays in cache."""
+    return tensor_of(weight).flatten(2).split(ceil_div(1 << 18, product(weight.shape[1:])))
+
+
+def _channel_means(weight: Node) -> torch.Tensor:
+    """Of the magnitudes, for each input."""
+    totals = reduce(add, (part.abs().sum(0) for part in _parts(weight)))
+    return totals.mean(1) / weight.shape[0]
 
 
 def _is_dense(weight: Node) -> bool:
     """Whether each output reads most of its window, and cannot ignore all that is large."""
-    magnitudes, channels = _magnitudes(weight)
-    sizes = (magnitudes / channels[:, None]).nan_to_num()
-    is_read = sizes >= sizes.mean((1, 2), keepdim=True) / 16
-    is_ignored = sizes < sizes.amax(2, keepdim=True) * 2**-16
-    return bool(
-        channels.isfinite().all()
-        and is_read.float().mean(1).min() > 0.6
-        and is_ignored.sum((1, 2)).max() < _FEWEST_LARGE_VALUES - 1
-    )
+    channels = _channel_means(weight)
+
+    def is_dense(part: torch.Tensor) -> bool:
+        sizes = (part.transpose(1, 2).contiguous().abs() / channels).nan_to_num()
+        is_read = sizes >= sizes.mean((1, 2), keepdim=True) / 16
+        is_ignored = sizes < sizes.amax(1, keepdim=True) * 2**-16
+        return bool(
+            is_read.float().mean(2).min() > 0.6
+            and is_ignored.float().sum((1, 2)).max() < _FEWEST_LARGE_VALUES - 1
+        )
+
+    return bool(channels.isfinite().all()) and all(map(is_dense, _parts(weight)))
 
 
 def tiles_of(shape: list[Size]) -> list[Size]:
     return [shape[0], *shape[2:-2], *(ceil_div(size, 2) for size in shape[-2:])]
 
 
-def _weight_points(weight: Node) -> Map:
-    """Along each axis, the taps become g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2 and g2."""
+def _to_points(first: np.ndarray, middle: np.ndarray, last: np.ndarray) -> list[np.ndarray]:
+    ends = first + last
+    return [first, (ends + middle) * 0.5, (ends - middle) * 0.5, last]
 
-    def combined(point: Scalar, taps: list[Scalar]) -> Scalar:
-        first, middle, last = map(share, taps)
-        inner = (first + last + select(point.equal(1), middle, -middle)) * 0.5
-        return select(point.equal(0), first, select(point.equal(3), last, inner))
 
-    def element(reader: Reader, at: list[Scalar]) -> Scalar:
-        a, b, *channels = at
-        taps = [
-            [reader.read(weight, [*channels, index(i), index(j)]) for j in range(3)]
-            for i in range(3)
-        ]
-        rows = [combined(b, [x.astype("float64") for x in row]) for row in taps]
-        return combined(a, rows).astype("float32")
-
-    return Map("winograd", [*_POINTS, *weight.shape[:-2]], "float32", element)
+def _fill_points(weights: np.ndarray, shape: list[int], memory: np.ndarray) -> None:
+    *_, panels, depth, width = shape
+    points = memory.view(np.float32).reshape(*_POINTS, panels, -1)
+    taps = np.empty((3, 3, depth * width), np.float32)
+    for panel in range(panels):
+        columns = weights[panel * width : (panel + 1) * width]
+        fill_panel(taps, np.moveaxis(columns, [-2, -1, 1], [1, 2, -1]))
+        for part in (slice(n, n + _CHUNK) for n in range(0, depth * width, _CHUNK)):
+            rows = np.stack(_to_points(*taps[..., part].astype(np.float64).swapaxes(0, 1)), 1)
+            for line, values in zip(points, _to_points(*rows)):
+                line[:, panel, part] = values
 
 
 def _uneven_windows(
     graph: Graph, image: Node, weight: Node, shape: list[Size], before: list[int]
 ) -> Map:
     """For each pixel of the result, NaN if a few values outweigh its window, and otherwise 0."""
-    scales = graph.node(relax.const(_magnitudes(weight)[1].numpy()))
-    window, zero = weight.shape[2:], literal(0, "float32")
-    padded = [shape[0], *(n + k - 1 for n, k in zip(shape[2:], window))]
-
-    def magnitude(reader: Reader, at: list[Scalar]) -> Scalar:
-        pixel = [i - width for i, width in zip(at[1:], before)]
-        return reader.choose(
-            is_inside(pixel, image.shape[2:]),
-            lambda: (
-                tirx.abs(reader.read(image, [at[0], at[-1], *pixel])) * reader.read(scales, at[-1:])
-            ),
-            lambda: zero,
-        )
-
-    sums, peaks = (
-        graph.add(
-            Reduce(
-                "magnitude", padded, "float32", magnitude, False, image.shape[1:2], combine, zero
-            )
-        )
-        for combine in (tirx.Add, tirx.Max)
-    )
+    scales, window = graph.node(relax.const(_channel_means(weight).numpy())), weight.shape[2:]
+    padded = [2, shape[0], *(n + k - 1 for n, k in zip(shape[2:], window))]
+    both = graph.add(Magnitudes("magnitudes", padded, "float32", image, scales, before))
 
     def element(reader: Reader, at: list[Scalar]) -> Scalar:
         pixels = [
             [at[0], *map(add, at[1:], step)] for step in itertools.product(*map(range, window))
         ]
-        total = reduce(tirx.Add, (reader.read(sums, x) for x in pixels))
-        peak = reduce(tirx.Max, (reader.read(peaks, x) for x in pixels))
-        return select(total >= peak * _FEWEST_LARGE_VALUES, zero, math.nan)
+        total = reduce(tirx.Add, (reader.read(both, [index(0), *x]) for x in pixels))
+        peak = reduce(tirx.Max, (reader.read(both, [index(1), *x]) for x in pixels))
+        return select(total >= peak * _FEWEST_LARGE_VALUES, literal(0, "float32"), math.nan)
 
     return graph.add(Map("uneven", [shape[0], *shape[2:]], "float32", element))
 
@@ -150,13 +152,12 @@ def with_transforms(
     outputs, inputs, *taps = weight.shape[:-2]
     tile = choose_tile(graph, weight, "float32", product(tiles_of(direct.shape)), outputs)
 
-    def packed() -> Node:
-        right = graph.add(_weight_points(weight))
-        return pack(
-            graph, right, _POINTS, [*taps, inputs], outputs, tile, lambda p, k, n: [*p, n, *k[::-1]]
-        )
-
-    weights = graph.once((weight, "winograd", tile.columns), packed)
+    shape = [*_POINTS, ceil_div(outputs, tile.columns), product([*taps, inputs]), tile.columns]
+    fill = partial(_fill_points, tensor_of(weight).numpy(), shape)
+    weights = graph.once(
+        (weight, "winograd", tile.columns),
+        lambda: graph.add(Packed("winograd", shape, "float32", fill)),
+    )
     uneven = _uneven_windows(graph, image, weight, direct.shape, before)
     direct.name, direct.algorithm = "winograd", Winograd(image, before, weights, tile, uneven)
     direct.accesses += [Access(x, needs_memory=True) for x in (weights, uneven)]

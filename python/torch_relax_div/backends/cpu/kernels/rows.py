@@ -13,6 +13,7 @@ from ..graph.fourier import Fourier
 from ..graph.nodes import Contraction, Map, Node, Reduce, Source, is_anchor, same_size
 from ..graph.plan import Plan
 from ..graph.recurrence import Recurrence
+from ..graph.winograd import Magnitudes
 from ..machine import Machine, is_worth_threads
 from .attention import write_attention
 from .border import write_border
@@ -23,7 +24,7 @@ from .kernel import Kernel, storage_dtype
 from .loops import analyse_reduction, write_flag, write_map, write_reduction
 from .nest import outer_loops
 from .recurrence import write_recurrence
-from .winograd import write_winograd
+from .winograd import write_magnitudes, write_winograd
 
 _LARGEST_ROW = 1 << 15  # Elements.
 _LARGEST_STACK_ROW = 1 << 12
@@ -155,6 +156,8 @@ def _write_node(kernel: Kernel, node: Node, fixed: dict[int, Scalar], parallel: 
         write_attention(kernel, anchor)
     elif isinstance(anchor, Fourier):
         write_fourier(kernel, anchor)
+    elif isinstance(anchor, Magnitudes):
+        write_magnitudes(kernel, anchor)
     elif isinstance(anchor, Recurrence):
         write_recurrence(kernel, anchor)
     elif isinstance(anchor, Reduce) and isinstance(anchor.algorithm, Depthwise):

@@ -25,9 +25,9 @@ from ....ir.scalar import (
 )
 from ....ir.windows import is_inside, zero_outside
 from ..graph.nodes import Node, Reduce, typical
-from ..graph.winograd import Winograd, tiles_of
+from ..graph.winograd import Magnitudes, Winograd, tiles_of
 from .kernel import Kernel
-from .nest import Vector, across_lanes, cover, outer_loops, summed_in_blocks
+from .nest import Vector, across_lanes, cover, outer_loops, summed_in_blocks, vector_width
 from .tile import Operands, copy_tile, fetch_next_panel, multiply_tile
 
 _POINTS = 16
@@ -253,3 +253,32 @@ class _Convolution:
 def write_winograd(kernel: Kernel, root: Node, node: Reduce) -> None:
     """`root` is `node`, or an epilogue of it."""
     _Convolution(kernel, root, node, node.algorithm).write()
+
+
+def write_magnitudes(kernel: Kernel, node: Magnitudes) -> None:
+    code, (_, channels, *sizes), (*lines, length) = kernel.code, node.image.shape, node.shape[1:]
+    width = vector_width(channels, kernel.machine.lanes())
+    is_shared = kernel.takes_threads(node.image.numel)
+    with outer_loops(code, lines, is_shared) as line, code.loop(length) as column:
+        pixel = [i - n for i, n in zip([*line[1:], column], node.before)]
+        totals = [(combine, code.scratch([width], "float32")) for combine in (tirx.Add, tirx.Max)]
+
+        def add(vector: Vector) -> None:
+            with vector.lanes() as lane:
+                at = [line[0], vector.start + lane, *pixel]
+                x, scale = kernel.read(node.image, at), kernel.read(node.scales, at[1:2])
+                magnitude = code.bind(tirx.abs(x) * scale)
+                for combine, total in totals:
+                    code.store(total, [lane], combine(load(total, [lane]), magnitude))
+
+        with Vector(code, width).lanes() as lane:
+            for _, total in totals:
+                code.store(total, [lane], _ZERO)
+        with code.when(is_inside(pixel, sizes)):
+            with code.loop(channels // width) as run:
+                add(Vector(code, width, run * width))
+            if rest := channels % width:
+                add(Vector(code, width, channels - rest, rest))
+        for n, (combine, total) in enumerate(totals):
+            storage, offset = kernel.locate(node, [index(n), *line, column])
+            code.store(storage, [offset], across_lanes(code, total, combine))
