@@ -108,7 +108,7 @@ class Parts(ExitStack):
 
     def _start(self) -> None:
         """Small parts share the work evenly. They grow, since each keeps a file open."""
-        while len(self._waiting) >= (count := _SMALLEST_PART + len(self._jobs) // 16):
+        while len(self._waiting) >= (count := _SMALLEST_PART + len(self._jobs) // 8):
             part = {name: self._waiting.pop(name) for name in list(self._waiting)[:count]}
             job = partial(_write_object, self._target, part, path := _in_memory(self))
             self._jobs[path] = self._threads.submit(job), job

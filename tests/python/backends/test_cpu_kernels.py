@@ -155,9 +155,10 @@ def test_a_huge_pixel_leaves_alone_the_outputs_that_do_not_read_it(zeros):
     assert_compiles(layer, [x], None, [[one], [every]])
 
 
-def test_winograd_takes_the_plain_sum_where_one_value_outweighs_a_window():
-    layer, x = without_taps((5, 3, 1, 1)), torch.zeros(1, 128, 8, 8)
-    x[0, 3, 4, 4] = 1e8
+@pytest.mark.parametrize(("channels", "large"), [(128, 3), (35, 34)])
+def test_winograd_takes_the_plain_sum_where_one_value_outweighs_a_window(channels, large):
+    layer, x = nn.Conv2d(channels, 128, 3, padding=1), torch.zeros(1, channels, 8, 8)
+    layer.weight.data[5, large, 1, 1], x[0, large, 4, 4] = 0, 1e8
     assert uses_winograd(layer, x)
     assert trd.compile(layer, (x,))(x)[0, 5, 4, 4] == layer.bias[5]
 

@@ -8,6 +8,7 @@ from torchao import quantization as ao
 
 import torch_relax_div as trd
 from support.harness import assert_matches
+from torch_relax_div.backends.cpu import fold
 
 ASYMMETRIC = ao.MappingType.ASYMMETRIC
 # Each with the most bits that it may take for a weight, scales included.
@@ -88,3 +89,32 @@ def test_int4_weights_meet_rows_of_any_magnitude():
     run = trd.compile(model, (x := torch.randn(1, 64),))
     for row in (x * 1e-36, x * 1e36, x.index_fill(1, torch.tensor(3), torch.inf)):
         assert_matches(run(row), lambda: model(row))
+
+
+VIEWS = {
+    "transposed": lambda w: w.T[:40, :67],
+    "strided, from an offset": lambda w: w[3:83:2, 5:72],
+    "flipped": lambda w: w[:40, :67].flip(0, 1),
+    "expanded": lambda w: w[7:8, :67].expand(40, 67),
+    "reshaped": lambda w: w.view(-1)[11 : 11 + 40 * 67].view(67, 40).T,
+    "reshaped after a slice": lambda w: w[:67, :40].reshape(40, 67),
+    "rolled": lambda w: w[:40, :67].roll(9, 1),
+    "batched": lambda w: w[:80, :67].view(40, 2, 67).transpose(0, 1),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
+def test_views_of_a_weight_are_packed_as_they_read(dtype, target):
+    weight, x = torch.randint(-3, 4, (90, 75)).to(dtype), torch.randint(-2, 3, (5, 40)).to(dtype)
+
+    def products(x):
+        return [x @ view(weight) for view in VIEWS.values()]
+
+    assert all(map(torch.equal, trd.compile(products, (x,), target=target)(x), products(x)))
+
+
+def test_a_plain_weight_needs_no_kernel_to_pack_it(monkeypatch):
+    monkeypatch.setattr(fold, "_compiled", lambda *_: pytest.fail("a kernel was compiled"))
+    layers = nn.Conv2d(3, 20, 2), nn.Conv2d(20, 20, 3, groups=20), nn.Conv2d(20, 70, 3)
+    model, x = nn.Sequential(*layers, nn.Linear(9, 11)), torch.randn(2, 3, 14, 14)
+    assert_matches(trd.compile(model, (x,))(x), lambda: model(x))

@@ -10,6 +10,7 @@ import torch
 from tvm import sym, tirx
 
 from ....ir.scalar import Scalar, Size, ceil_div, index, product, static, unravel
+from ....ir.values import is_static
 from .builder import Graph
 from .compose import Composer
 from .nodes import Access, Map, Node, Reader, Source, Tile, typical
@@ -36,16 +37,14 @@ def _strided(
     node: Node, extents: list[Size], locate: Callable[[list[Scalar]], list[Scalar]]
 ) -> np.ndarray | None:
     """What `locate` picks for each position, if that lies at even steps in a given constant."""
-    if not node.is_constant:
+    if not (node.is_constant and is_static(extents)):
         return None
     composer = Composer(lambda x: x.is_view)
     axes = list(map(composer.axis, extents))
     composer.compose(node, locate(axes))
     (source, at), *others = composer.leaves.values()
     terms = list(map(static, sym.detect_linear_equation(source.offset(at), axes)))
-    if others or not (
-        isinstance(source, Source) and terms and all(isinstance(n, int) for n in terms)
-    ):
+    if others or not (isinstance(source, Source) and terms and is_static(terms)):
         return None
     *steps, start = terms
     bits = bits_of(source.expression.value)

@@ -256,7 +256,7 @@ def write_winograd(kernel: Kernel, root: Node, node: Reduce) -> None:
 
 
 def write_magnitudes(kernel: Kernel, node: Magnitudes) -> None:
-    code, (_, channels, *sizes), (*lines, length) = kernel.code, node.image.shape, node.shape[1:]
+    code, (channels,), (*lines, length) = kernel.code, node.scales.shape, node.shape[1:]
     width = vector_width(channels, kernel.machine.lanes())
     is_shared = kernel.takes_threads(node.image.numel)
     with outer_loops(code, lines, is_shared) as line, code.loop(length) as column:
@@ -274,7 +274,7 @@ def write_magnitudes(kernel: Kernel, node: Magnitudes) -> None:
         with Vector(code, width).lanes() as lane:
             for _, total in totals:
                 code.store(total, [lane], _ZERO)
-        with code.when(is_inside(pixel, sizes)):
+        with code.when(is_inside(pixel, node.image.shape[2:])):
             with code.loop(channels // width) as run:
                 add(Vector(code, width, run * width))
             if rest := channels % width:
