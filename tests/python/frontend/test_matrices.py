@@ -79,3 +79,9 @@ def test_ldl_factors_have_lapacks_pivots(dtype, hermitian):
     ours = trd.compile(program, (a, b))(a, b)
     torch.testing.assert_close(ours, program(a, b), atol=1e-4, rtol=1e-4)
     assert_matches(ours, lambda: program(a, b))
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.aten, "cholesky"), reason="this torch has removed it")
+def test_the_older_cholesky():
+    a = torch.randn(2, 4, 4)
+    check(lambda a: (torch.cholesky(a), torch.cholesky(a, upper=True)), a @ a.mT + torch.eye(4))

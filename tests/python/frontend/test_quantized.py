@@ -51,6 +51,17 @@ def test_fake_quantize_is_exact(dtype, limits):
     check(function, X.to(dtype), wild.to(dtype), exact=True)
 
 
+def test_learnt_scales_and_zero_points():
+    def function(x, scales, zeros):
+        return (
+            torch._fake_quantize_learnable_per_tensor_affine(x, scales[1:2], zeros[:1], 0, 15),
+            torch._fake_quantize_learnable_per_channel_affine(x, scales, zeros, 1, 0, 15, 0.1),
+        )
+
+    zeros = torch.tensor([2.5, -3.2, 17.0])
+    check(function, X, SCALES, zeros, others=[(X, SCALES, zeros.roll(1))], exact=True)
+
+
 @pytest.mark.parametrize("is_dynamic", [False, True])
 def test_a_model(is_dynamic):
     layers = nn.Conv2d(3, 9, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(9 * 36, 5)

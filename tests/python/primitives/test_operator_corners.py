@@ -347,7 +347,8 @@ def test_fractional_max_pooling_picks_eagers_pixels(rank, dtype):
 
 def test_older_spellings():
     def older(x, weight):
-        return torch.conv_tbc(x, weight, weight[0, 0], 1), torch.range(1, 8, 2)
+        traced = torch._convolution(x, weight, None, [2], [1], [1], True, [1], 1, *[False] * 4)
+        return torch.conv_tbc(x, weight, weight[0, 0], 1), torch.range(1, 8, 2), traced
 
     check(older, torch.randn(6, 3, 4), torch.randn(3, 4, 2))
 

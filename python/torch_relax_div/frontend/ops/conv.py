@@ -121,6 +121,12 @@ def conv(
     return convolution(t, x, weight, bias, stride, padding, dilation, False, [0], groups)
 
 
+@decomposition(aten._convolution.default)
+def from_torchscript(*arguments: Any) -> Any:
+    """The last four only choose among cuDNN's kernels."""
+    return aten.convolution(*arguments[:-4])
+
+
 @decomposition(aten.conv_tbc.default)
 def time_first(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, padding: int = 0) -> Any:
     result = torch.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=padding)

@@ -172,3 +172,19 @@ def fake_quantize_channels(
     codes, dtype, is_inside = _faked(x, steps, low, high)
     restored = quantized.dequantize_per_channel(codes, scales, zeros, axis, low, high, dtype)
     return restored.to(x.dtype), is_inside
+
+
+@decomposition(aten._fake_quantize_learnable_per_tensor_affine.default)
+def fake_quantize_learnt(
+    x: torch.Tensor, scale: Any, zero: Any, low: int, high: int, *_: Any
+) -> Any:
+    return fake_quantize(x, scale[0], zero[0].round().clamp(low, high), low, high)[0]
+
+
+@decomposition(aten._fake_quantize_learnable_per_channel_affine.default)
+def fake_quantize_learnt_channels(
+    x: torch.Tensor, scales: Any, zeros: Any, axis: int, low: int, high: int, *_: Any
+) -> Any:
+    return fake_quantize_channels(x, scales, zeros.round().clamp(low, high).int(), axis, low, high)[
+        0
+    ]
