@@ -33,7 +33,7 @@ from .products import choose_tile
 from .weights import tensor_of
 
 _POINTS = [4, 4]
-_CHUNK = 4096  # Weights that are transformed together, in cache.
+_CHUNK = 1 << 14  # Weights that are transformed together, in cache.
 _FEWEST_TILES = 9  # With fewer, reading the larger weights takes longer than the products did.
 _FEWEST_CHANNELS = 16  # With fewer, the transforms do.
 _FEWEST_LARGE_VALUES = 8  # A window's magnitudes must add up to this many times the largest.
