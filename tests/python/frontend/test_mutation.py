@@ -182,21 +182,21 @@ def test_writes_through_views_of_intermediates():
     check(program, torch.randn(4, 4))
 
 
-def test_a_write_through_unfold_is_right_or_refused():
+@pytest.mark.parametrize("uneven", [1, 3], ids=["overlaps", "gaps"])
+def test_a_write_through_unfold_is_right_or_refused(uneven):
     def negate(step, x):
-        x.unfold(0, 2, step).neg_()
+        x.unfold(0, 2, step)[::2].neg_()
         return x + 1
 
     x = torch.arange(8.0)
     assert torch.equal(
         trd.compile(partial(negate, 2), (x.clone(),))(x.clone()), negate(2, x.clone())
     )
-    with pytest.raises(trd.UnsupportedOperatorError, match="windows leave elements out"):
-        trd.compile(partial(negate, 3), (x.clone(),))
+    with pytest.raises(trd.UnsupportedOperatorError, match="windows leave elements out or overlap"):
+        trd.compile(partial(negate, uneven), (x.clone(),))
     with pytest.warns(UserWarning, match="runs in eager"):
-        assert torch.equal(
-            torch.compile(negate, backend="relax_div")(3, x.clone()), negate(3, x.clone())
-        )
+        compiled = torch.compile(negate, backend="relax_div", dynamic=False)
+        assert torch.equal(compiled(uneven, x.clone()), negate(uneven, x.clone()))
 
 
 def test_a_write_through_expand_is_exact_or_refused():

@@ -14,9 +14,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .decompose import without_mkldnn
 from .strides import stride_corrections
-from .writes import require_faithful_writes
+from .writes import refusing_overlaps, require_faithful_writes
 
 
+@refusing_overlaps()
 def through_autograd(
     module: fx.GraphModule, inputs: Sequence[Any], compile_graph: Callable[[fx.GraphModule], Any]
 ) -> Callable[..., Any]:

@@ -25,7 +25,7 @@ from ...errors import Refusal, TranslationError, UnsupportedOperatorError
 from .guards import saved_guards, user_inputs
 from .private_writes import is_hidden_view, without_private_writes
 from .probe import call_nodes, recorded, with_eager_dtypes
-from .writes import mend_writes, require_fitting_writes
+from .writes import mend_writes, refusing_overlaps, require_fitting_writes
 
 aten = torch.ops.aten
 
@@ -234,7 +234,7 @@ def capture(exported: ExportedProgram) -> Program:
     graph_module = original if _is_functional(original) else without_private_writes(original)
     if not _is_functional(graph_module) or _has_subclasses(exported):
         require_fitting_writes(original)
-        with default_dtype(dtype):
+        with default_dtype(dtype), refusing_overlaps():
             exported = _functionalised(exported)
         mend_writes(original, graph_module := exported.graph_module)
 

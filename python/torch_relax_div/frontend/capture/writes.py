@@ -4,6 +4,8 @@ It undoes `unfold` by its gradient, which zeroes whatever lies in no window. It 
 `base + sum(new - base)`, which rounds, and makes NaN of inf.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ aten = torch.ops.aten
 _EXPANDS = {aten.expand.default, aten.expand_as.default, aten.broadcast_to.default}
 _EXPANDS_IN_DYNAMO = ("expand", "expand_as", "broadcast_to", torch.broadcast_to)
 _REASONS = {
-    "unfold": "torch cannot turn a write into a result if the windows leave elements out",
+    "unfold": "torch cannot trace a write if the windows leave elements out or overlap",
     "expand": "torch cannot turn a write into a result without rounding it",
 }
 
@@ -29,6 +31,17 @@ def _refusal(view: str) -> UnsupportedOperatorError:
     return UnsupportedOperatorError(
         [Refusal(f"aten.{view}.default", reason, "a write through it", "")]
     )
+
+
+@contextmanager
+def refusing_overlaps() -> Iterator[None]:
+    """Torch raises this even if the elements that are written lie in one window each."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "While executing unfold, functionalization" not in str(error):
+            raise
+        raise _refusal("unfold") from error
 
 
 def _is_same_size(a: Any, b: Any) -> bool:
