@@ -89,6 +89,15 @@ def test_the_wider_bounds_catch_a_small_error(name):
     assert reference.differences(reference.expected * (1 + 1e-4))
 
 
+def test_eagers_own_error_in_a_transform_passes_where_it_has_none_by_luck():
+    x = torch.full((16, 1100), 1e4 + 1e4j)
+    reference = Reference(partial(torch.fft.irfft2, x))
+    exact = torch.fft.irfft2(x.cdouble())
+    errors = (reference.expected - exact).masked_fill(exact.abs() > 1e-3, 0)
+    assert not reference.differences((exact + errors.roll(1, 0)).float())
+    assert reference.differences((exact + 1e-2).float())
+
+
 def test_float64_does_not_pass_with_the_precision_of_float32():
     x = torch.rand(100, dtype=torch.float64)
     assert Reference(x.exp).differences(x.float().exp().double())

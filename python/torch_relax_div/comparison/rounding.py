@@ -126,7 +126,9 @@ def _leaves_range(product: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> t
 def _blend_error(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """In units of the last place: the pixels' magnitudes, more so where positions are large."""
     if operator.overloadpacket.__name__.startswith("_fft_"):  # Every term reaches every result.
-        return operator(*args, **kwargs).abs().double().nan_to_num(0, 0).mean(args[1], True)
+        sizes = operator(*args, **kwargs).abs().double().nan_to_num(0, 0)
+        peaks = sizes.amax(args[1], True)  # Their root mean square, which must not overflow.
+        return ((sizes / peaks).square().mean(args[1], True).sqrt() * peaks).nan_to_num(0)
     if operator.overloadpacket.__name__ not in _BLENDS:
         return 0
     image, *options = args

@@ -38,3 +38,12 @@ def test_a_fault_is_found_and_shrunk_to_its_step(monkeypatch):
     truncating = lambda t, a, b: t._div(a, b, "trunc")  # noqa: E731
     monkeypatch.setitem(CONVERTERS, torch.ops.aten.floor_divide.default, truncating)
     assert shrink(program, is_wrong).steps == {"v2": "x0 // (7)"}
+
+
+def test_a_program_that_blows_up_a_rounding_is_judged_by_steps(monkeypatch):
+    steps = {"v0": "x0.sin()", "v1": "x0.double().sin().float()", "v2": "(v0 - v1).nonzero()"}
+    program = Program({"x0": Data((3000,), torch.float32)}, steps, ("v2",), ({}, {}))
+    assert judge(program, ["compile"])["compile"][0] == "passed by steps"
+    sine = CONVERTERS[torch.ops.aten.sin.default]
+    monkeypatch.setitem(CONVERTERS, torch.ops.aten.sin.default, lambda t, x: sine(t, sine(t, x)))
+    assert judge(program, ["compile"])["compile"][0] == "wrong"

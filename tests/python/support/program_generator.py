@@ -72,15 +72,23 @@ class Program:
         lines.append(f"return [{', '.join(self.outputs)}]")
         return "\n    ".join([f"def program({', '.join(self.input_names)}):", *lines])
 
-    def function(self):
+    def function(self, **names):
         scope = {name: self.make(name, 0) for name in self.tensors if name.startswith("w")}
-        scope |= SCOPE
+        scope |= SCOPE | names
         exec(self.source(), scope)
         return scope["program"]
 
     def __str__(self):
         tensors = [f"# {name}: {data}" for name, data in self.tensors.items()]
         return "\n".join([*tensors, f"# sizes: {self.sizes}", self.source()])
+
+    def watched(self, copy="{name}.clone()"):
+        """It also returns a copy of each step's value, as that was before any later write."""
+        steps = {}
+        for number, (name, expression) in enumerate(self.steps.items()):
+            steps |= {name: expression, f"s{number}": copy.format(name=name, number=number)}
+        copies = (f"s{number}" for number in range(len(self.steps)))
+        return replace(self, steps=steps, outputs=(*self.outputs, *copies))
 
     def pruned(self):
         """Without the tensors and steps that nothing mentions. A write always stays."""

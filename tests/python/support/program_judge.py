@@ -15,13 +15,13 @@ import torch_relax_div as trd
 from support.cuda_builds import inexact_instructions
 from support.cuda_emulator import emulate
 from support.function_module import Function
-from torch_relax_div.comparison import Reference, rounding
+from torch_relax_div.comparison import Reference, differences, rounding
 from torch_relax_div.errors import failed_check
 from torch_relax_div.ir.values import constant
 
 ROUTES = ["plain", "compile"]
 FAULTS = ["error", "wrong", "crashed"]
-SEVERITY = ["left out", "passed", "refused", *FAULTS]
+SEVERITY = ["left out", "passed", "passed by steps", "refused", *FAULTS]
 _ROUNDS = 100  # Among thousands of near ties, some go one way in each of the usual rounds.
 
 
@@ -132,6 +132,33 @@ def _judge_call(run, inputs, reference):
     return ("wrong", "result {}: {}".format(*min(wrong.items()))) if wrong else ("passed", "")
 
 
+def _is_right_by_steps(program, route, run, inputs):
+    """Whether each step gives eager's answer for the values that the route gave the steps before.
+
+    A program can blow up one rounding past any bound, as `(1e8 % x).exp()` and `nonzero` do.
+    """
+    count = len(program.outputs)
+    try:
+        actual = _call(run, inputs)
+        results, written = _call(BUILDS[route](*_export(program.watched())), inputs)
+    except Exception:
+        return False
+
+    def exchanged(value, number):
+        own = value.clone()
+        if 0 not in value.stride():  # An expanded view shows what was exchanged before.
+            value.copy_(results[count + number])
+        return own
+
+    steered = program.watched("exchanged({name}, {number})").function(exchanged=exchanged)
+    reference = _reference(steered, inputs)
+    return (
+        isinstance(reference, Reference)
+        and not differences((results[:count], written), actual)
+        and not reference.differences((results, written))
+    )
+
+
 @patch.object(rounding, "_RANDOM", ())  # No generated result depends on what is drawn.
 def judge(program, routes=ROUTES, checks_kernels=True):
     """For each route, the worst outcome of a call and its reason."""
@@ -158,6 +185,8 @@ def judge(program, routes=ROUTES, checks_kernels=True):
                 # With only an exported program, its own branch at sizes 0 and 1 is the right one.
                 graph = _reference(exported[2].module(check_guards=False), inputs)
                 outcome, reason = _judge_call(run, inputs, graph)
+            if outcome == "wrong" and _is_right_by_steps(program, route, run, inputs):
+                outcome = "passed by steps"
             found.append((outcome, f"call {call}: {reason}"))
         outcomes[route] = max(found, key=lambda pair: SEVERITY.index(pair[0]))
     return outcomes
