@@ -210,6 +210,21 @@ def test_guards_are_enforced(route):
             run(torch.ones(shape))
 
 
+@pytest.mark.parametrize(
+    "route", [lambda exported: exported, saved_and_loaded], ids=["live", "loaded"]
+)
+@pytest.mark.parametrize("tested", [0, 1])
+def test_a_guard_on_a_size_that_is_later_found_to_equal_another(route, tested):
+    def branching(*pair):
+        factor = 2 if pair[tested].shape[0] % 4 == 0 else 3
+        return (pair[0] + pair[1]) * factor
+
+    run = trd.compile(route(export(branching, [torch.ones(8), torch.ones(8)], [{0: Dim.AUTO}] * 2)))
+    assert_matches(run(torch.ones(12), torch.ones(12)), torch.full((12,), 4.0))
+    with pytest.raises(ValueError, match="break the guard"):
+        run(torch.ones(9), torch.ones(9))
+
+
 @pytest.mark.parametrize("how", ["plain", "tuned"])
 def test_ranges_and_derived_sizes_are_enforced(how):
     n = Dim("n", min=3, max=9)

@@ -247,3 +247,15 @@ def test_only_a_write_that_others_may_see_is_traced_again(name, monkeypatch):
     if name in ("private", "read before", "relabelled"):
         monkeypatch.delattr(torch.export.ExportedProgram, "run_decompositions")
     check(PRIVATE_OR_NOT[name], torch.randn(3, 4), exact=True)
+
+
+def test_an_unused_result_raises_beside_a_write_as_in_eager():
+    def program(x, divisor):
+        x.add_((x // divisor).shape[0])
+        return x * 2
+
+    x = torch.arange(4)
+    run = trd.compile(program, (x, x + 1))
+    assert torch.equal(run(x.clone(), x + 1), program(x.clone(), x + 1))
+    with pytest.raises(ZeroDivisionError):
+        run(x.clone(), x.clone())

@@ -1,5 +1,6 @@
 """An ExportedProgram as a functional graph with its inputs and outputs sorted by role."""
 
+import copy
 import threading
 import warnings
 from collections.abc import Iterator, Mapping, Set
@@ -80,12 +81,15 @@ class Program:
 
     def take_guards(self) -> list[sympy.Basic]:
         """The guards that no earlier call returned. Tracing a decomposition can add some."""
-        if self.fake_mode.shape_env is not None:
-            for guard in self.fake_mode.shape_env.guards:
-                self.guards.setdefault(guard.expr, False)
+        if (shape_env := self.fake_mode.shape_env) is None:
+            return []
+        for guard in shape_env.guards:
+            self.guards.setdefault(guard.expr, False)
         new = [guard for guard, taken in self.guards.items() if not taken]
         self.guards.update(dict.fromkeys(new, True))
-        return new
+        # A guard may name a size that was later found to equal another, and is then in no shape.
+        renamed = (shape_env.replace(guard) for guard in new)
+        return [x for x in dict.fromkeys([*new, *renamed]) if x is not sympy.true]
 
     def twin_inputs(self) -> list[tuple[fx.Node, fx.Node]]:
         """Each unused input whose example was the very tensor of a used one, with that one."""
@@ -192,6 +196,25 @@ def _fake_mode(graph_module: fx.GraphModule) -> FakeTensorMode:
         return detect_fake_mode(values) or FakeTensorMode(shape_env=ShapeEnv())
 
 
+def _keeping_unused(exported: ExportedProgram) -> ExportedProgram:
+    """Functionalisation would drop a result that nothing reads, and with it eager's error."""
+    module, kept = exported.graph_module, copy.copy(exported)
+    graph = copy.deepcopy(module.graph)
+    for node in list(graph.nodes):
+        is_tensor = node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor)
+        if (
+            is_tensor
+            and not mutates(node)
+            and all(x.target is aten.sym_size.int for x in node.users)
+        ):
+            with graph.inserting_after(node):
+                mark = graph.call_function(aten._assert_tensor_metadata.default, (node,))
+            mark.meta = node.meta | {"val": None}
+    kept._graph_module = fx.GraphModule(module, graph)
+    kept._graph_module.meta.update(module.meta)
+    return kept if len(graph.nodes) > len(module.graph.nodes) else exported
+
+
 def _functionalised(exported: ExportedProgram) -> ExportedProgram:
     # That pass takes `buffer.copy_(x)` for `x`, also where it casts or broadcasts.
     keeping_copies = patch.object(
@@ -235,7 +258,7 @@ def capture(exported: ExportedProgram) -> Program:
     if not _is_functional(graph_module) or _has_subclasses(exported):
         require_fitting_writes(original)
         with default_dtype(dtype), refusing_overlaps():
-            exported = _functionalised(exported)
+            exported = _functionalised(_keeping_unused(exported))
         mend_writes(original, graph_module := exported.graph_module)
 
     with default_dtype(dtype):
