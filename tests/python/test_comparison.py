@@ -98,6 +98,13 @@ def test_eagers_own_error_in_a_transform_passes_where_it_has_none_by_luck():
     assert reference.differences((exact + 1e-2).float())
 
 
+def test_a_sum_passes_in_any_order():
+    x = torch.randn(5000, 6)
+    reference = Reference(lambda: x.sum(1), rounds=100)
+    assert not reference.differences(sum(x.unbind(1)))
+    assert reference.differences(x.sum(1) + 1e-4)
+
+
 def test_float64_does_not_pass_with_the_precision_of_float32():
     x = torch.rand(100, dtype=torch.float64)
     assert Reference(x.exp).differences(x.float().exp().double())

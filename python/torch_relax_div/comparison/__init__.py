@@ -97,7 +97,8 @@ class Reference:
         if number is None:
             return False
         # Eager's own attention makes a short row of NaN scores 0, and a long one NaN.
-        attention = sdpa_kernel(SDPBackend.MATH) if number in EXTREME_ROUNDS else nullcontext()
+        is_plain = number in EXTREME_ROUNDS or (number > ROUNDS and number % 3 == 0)
+        attention = sdpa_kernel(SDPBackend.MATH) if is_plain else nullcontext()
         try:
             with torch.no_grad(), without_mkldnn(), attention, OtherRounding(number, self._masks):
                 results = pytree.tree_leaves(self._run())

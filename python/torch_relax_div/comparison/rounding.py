@@ -50,6 +50,7 @@ _BLENDS = {
     *(f"_upsample_{x}2d_aa" for x in ("bilinear", "bicubic", "lanczos")),
     *("grid_sampler_2d", "grid_sampler_3d"),
 }
+_SUMS = {"sum", "nansum", "mean"}
 _SUMS_OF_SQUARES = {
     *("norm", "linalg_vector_norm", "renorm", "_weight_norm_interface", "_fused_rms_norm"),
     *("native_layer_norm", "native_group_norm", "native_batch_norm", "_native_batch_norm_legit"),
@@ -129,6 +130,8 @@ def _blend_error(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         sizes = operator(*args, **kwargs).abs().double().nan_to_num(0, 0)
         peaks = sizes.amax(args[1], True)  # Their root mean square, which must not overflow.
         return ((sizes / peaks).square().mean(args[1], True).sqrt() * peaks).nan_to_num(0)
+    if operator.overloadpacket.__name__ == "gelu" and args[0].dtype is torch.float64:
+        return (-args[0]).clamp(min=0).nan_to_num(0, 0)  # In float32, its `1 + tanh` is just 0.
     if operator.overloadpacket.__name__ not in _BLENDS:
         return 0
     image, *options = args
@@ -253,6 +256,10 @@ class OtherRounding(TorchDispatchMode):
     def _measure(self, operator: Any, args: tuple, kwargs: Any) -> list[tuple[Any, Any]]:
         """Each result in at most float32, and in float64."""
         nearby = pytree.tree_map(self._nearby, (args, kwargs))
+        if operator.overloadpacket.__name__ in _SUMS and self._number > 3 and args[0].ndim:
+            x, *rest = nearby[0]  # In one order, some terms add up exactly at every input nearby.
+            axes = schema_arguments(operator, args, kwargs).get("dim") or list(range(x.ndim))
+            nearby = (x.roll([self._number // 2] * len(axes), axes), *rest), nearby[1]
         narrow = _recast(nearby, lambda dtype: min(dtype, torch.float32, key=lambda x: x.itemsize))
         wide = _recast(narrow, lambda _: torch.float64)
         if operator.overloadpacket.__name__.startswith("special_"):  # Of integers too.
