@@ -394,6 +394,16 @@ def test_short_rows_and_every_other_element(count):
     check(program, torch.randn(21, count), builds=["tuned"], dynamic_shapes=shapes, others=others)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.int64], ids=str)
+def test_four_planes_become_pixels(dtype):
+    def program(x):
+        return x.T.contiguous() + 1, F.pad(x[:3].T, (0, 1), value=7)
+
+    x, *others = (torch.randint(99, (4, n)).to(dtype) for n in (21, 3, 16, 4099))
+    shapes = ({1: torch.export.Dim.AUTO},)
+    check(program, x, builds=["tuned"], dynamic_shapes=shapes, others=[[y] for y in others])
+
+
 def test_a_row_whose_length_comes_from_a_float():
     def resized(x):
         return F.interpolate(x, (20, 5), mode="bilinear", antialias=True)

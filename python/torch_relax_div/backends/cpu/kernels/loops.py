@@ -120,7 +120,7 @@ def _write_elementwise(
     body: Body = store
     if turn := find_turn(loops, built, lanes):
         loops, body = turn.loops, partial(turn.write, store, is_unrolled=cost < _SHORT_BODY)
-    elif not flags and has_short_rows(loops, built[0], lanes):
+    elif not flags and has_short_rows(loops, built[0], built[1], lanes):
         loops, body = loops[:-1], partial(write_interleaved, loops[-1], *built)
     parallel = parallel and kernel.takes_threads(product(extents) * cost // 2)
     _spatial_loops(kernel, loops, parallel, body, lanes)

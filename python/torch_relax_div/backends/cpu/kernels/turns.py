@@ -16,9 +16,9 @@ from ....ir.intrinsics import IF_THEN_ELSE
 from ....ir.scalar import Scalar, ceil_div, index, kind, minimum
 from ..graph.nodes import typical, variables
 from ..llvm.statements import interleave, transpose
-from .nest import Loop, Vector, stride
+from .nest import Loop, Vector, offsets, stride
 
-_SHORT_ROWS = 2, 3
+_SHORT_ROWS = 2, 3, 4
 
 
 @dataclass(frozen=True)
@@ -80,12 +80,15 @@ def find_turn(loops: list[Loop], terms: Any, side: int) -> Turn | None:
     return None
 
 
-def has_short_rows(loops: list[Loop], target: Scalar, lanes: int) -> bool:
+def has_short_rows(loops: list[Loop], target: Scalar, value: Scalar, lanes: int) -> bool:
+    """A row of four is a vector itself, unless it is gathered, as the channels of an image are."""
     if len(loops) < 2 or not isinstance(count := loops[-1].extent, int) or count not in _SHORT_ROWS:
         return False
     strides = [stride(target.indices[0], loop.variable) for loop in loops[-2:]]
     is_dense = all(isinstance(x, int) for x in strides) and strides == [count, 1]
-    return is_dense and typical(loops[-2].extent) >= lanes
+    steps = (stride(x, loops[-2].variable) for x in offsets(value))
+    is_gathered = all(isinstance(n, int) and n in (0, 1) for n in steps)
+    return is_dense and typical(loops[-2].extent) >= lanes and (count < 4 or is_gathered)
 
 
 def write_interleaved(
