@@ -17,7 +17,7 @@ from .kernels import (
     unlike_narrow_sum,
     without_single_terms,
 )
-from .scalar import Scalar, Size, index
+from .scalar import Scalar, Size, index, static
 from .symbolic import Symbols
 from .tags import ForHost, Tag
 from .values import (
@@ -27,6 +27,7 @@ from .values import (
     constant_value,
     dtype_of,
     is_empty,
+    is_static,
     is_symbolic,
     is_tensor,
     literal_value,
@@ -226,7 +227,9 @@ class Emitter:
 
     def assume_shape(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
         """`x` under a shape that it is known to have, where TVM cannot tell."""
-        if self.has_shape(x, shape):
+        # Relax has no ranges, so it cannot tell that they leave a dynamic size only one value.
+        is_alike = all(is_static([static(a)]) == is_static([b]) for a, b in zip(shape, shape_of(x)))
+        if is_alike and self.has_shape(x, shape):
             return x
         # Not a `match_cast`, which stops fusion, and which TVM's canonicalisation may drop.
         return self.generate("same", shape, lambda position, source: source(*position), x)

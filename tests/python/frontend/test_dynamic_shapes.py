@@ -243,6 +243,25 @@ def test_ranges_and_derived_sizes_are_enforced(how):
             run(*map(torch.ones, sizes))
 
 
+@pytest.mark.parametrize(
+    "combine",
+    [
+        torch.logical_and,
+        torch.sub,
+        torch.dot,
+        lambda a, b: torch.stack([a, b]),
+        lambda a, b: a[None] @ b[:, None],
+        lambda a, b: torch.where(a > 0, a, b),
+    ],
+)
+def test_a_size_that_the_range_leaves_one_value(combine):
+    def program(x, y):
+        return combine(x[1::2], y), combine(y, x[1::2])
+
+    x, y, shapes = torch.randn(6), torch.randn(3), ({0: Dim.AUTO(min=6, max=7)}, None)
+    check(program, x, y, dynamic_shapes=shapes, others=[(torch.randn(7), y)])
+
+
 def test_an_int_input():
     def program(x, n):
         return x[:n] * n, x.long() // n, torch.arange(n), n + 1
