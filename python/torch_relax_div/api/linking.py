@@ -87,10 +87,8 @@ class Parts(ExitStack):
 
     def __init__(self, target: Target):
         super().__init__()
-        self._target, self._threads = (
-            target,
-            ThreadPoolExecutor(max(torch.get_num_threads() - 1, 1)),
-        )
+        self._target = target
+        self._threads = ThreadPoolExecutor(max(torch.get_num_threads() - 1, 1))
         self._names: set[str] = set()
         self._waiting: dict[str, tirx.PrimFunc] = {}
         self._jobs: dict[str, tuple[Future[None], Callable[[], None]]] = {}  # By object file.
