@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from tvm import relax, te, tirx
+from tvm import relax, sym, te, tirx
 
 from ..dtypes import computation_dtype, tvm_name, wrap_scalar
 from . import scalar
@@ -17,7 +17,7 @@ from .kernels import (
     unlike_narrow_sum,
     without_single_terms,
 )
-from .scalar import Scalar, Size, index, static
+from .scalar import Scalar, Size, index
 from .symbolic import Symbols
 from .tags import ForHost, Tag
 from .values import (
@@ -227,16 +227,20 @@ class Emitter:
 
     def assume_shape(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
         """`x` under a shape that it is known to have, where TVM cannot tell."""
-        # Relax has no ranges, so it cannot tell that they leave a dynamic size only one value.
-        is_alike = all(is_static([static(a)]) == is_static([b]) for a, b in zip(shape, shape_of(x)))
-        if is_alike and self.has_shape(x, shape):
-            return x
+        return x if self.has_shape(x, shape) else self._respelled(x, shape)
+
+    def _respelled(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
         # Not a `match_cast`, which stops fusion, and which TVM's canonicalisation may drop.
         return self.generate("same", shape, lambda position, source: source(*position), x)
 
     def _agree(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
-        trailing = shape[len(shape) - rank_of(x) :]
-        return self.assume_shape(x, [1 if a == 1 else b for a, b in zip(shape_of(x), trailing)])
+        """Relax knows no ranges, so the sizes must be seen to be equal without them."""
+        own, trailing = shape_of(x), shape[len(shape) - rank_of(x) :]
+        wanted = [1 if a == 1 else b for a, b in zip(own, trailing)]
+        if is_static([*own, *wanted]):
+            return self.assume_shape(x, wanted)
+        is_plain = all(map(sym.Analyzer().can_prove_equal, map(index, own), map(index, wanted)))
+        return x if is_plain else self._respelled(x, wanted)
 
     def align(self, *tensors: Tensor) -> tuple[tuple[Tensor, ...], list[Size]]:
         """The broadcast shape, and the tensors with their sizes spelled as it spells them."""

@@ -256,7 +256,7 @@ def test_ranges_and_derived_sizes_are_enforced(how):
 )
 def test_a_size_that_the_range_leaves_one_value(combine):
     def program(x, y):
-        return combine(x[1::2], y), combine(y, x[1::2])
+        return combine(x[1::2], y), combine(y, x[1::2]), combine(x[3::4], x[5::2])
 
     x, y, shapes = torch.randn(6), torch.randn(3), ({0: Dim.AUTO(min=6, max=7)}, None)
     check(program, x, y, dynamic_shapes=shapes, others=[(torch.randn(7), y)])
