@@ -182,10 +182,11 @@ def test_writes_through_views_of_intermediates():
     check(program, torch.randn(4, 4))
 
 
-@pytest.mark.parametrize("uneven", [1, 3], ids=["overlaps", "gaps"])
-def test_a_write_through_unfold_is_right_or_refused(uneven):
+@pytest.mark.parametrize(("uneven", "every"), [(1, 2), (3, 1)], ids=["overlaps", "gaps"])
+def test_a_write_through_unfold_is_right_or_refused(uneven, every):
     def negate(step, x):
-        x.unfold(0, 2, step)[::2].neg_()
+        windows = x.unfold(0, 2, step)
+        (windows[::every] if every > 1 else windows).neg_()
         return x + 1
 
     x = torch.arange(8.0)

@@ -196,23 +196,25 @@ def _fake_mode(graph_module: fx.GraphModule) -> FakeTensorMode:
         return detect_fake_mode(values) or FakeTensorMode(shape_env=ShapeEnv())
 
 
+def _is_unused(node: fx.Node) -> bool:
+    is_tensor = node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor)
+    is_read = any(x.target is not aten.sym_size.int for x in node.users)
+    return is_tensor and not (is_read or mutates(node))
+
+
 def _keeping_unused(exported: ExportedProgram) -> ExportedProgram:
     """Functionalisation would drop a result that nothing reads, and with it eager's error."""
-    module, kept = exported.graph_module, copy.copy(exported)
-    graph = copy.deepcopy(module.graph)
-    for node in list(graph.nodes):
-        is_tensor = node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor)
-        if (
-            is_tensor
-            and not mutates(node)
-            and all(x.target is aten.sym_size.int for x in node.users)
-        ):
-            with graph.inserting_after(node):
-                mark = graph.call_function(aten._assert_tensor_metadata.default, (node,))
-            mark.meta = node.meta | {"val": None}
+    module = exported.graph_module
+    if not any(map(_is_unused, module.graph.nodes)):
+        return exported
+    graph, kept = copy.deepcopy(module.graph), copy.copy(exported)
+    for node in list(filter(_is_unused, graph.nodes)):
+        with graph.inserting_after(node):
+            mark = graph.call_function(aten._assert_tensor_metadata.default, (node,))
+        mark.meta = node.meta | {"val": None}
     kept._graph_module = fx.GraphModule(module, graph)
     kept._graph_module.meta.update(module.meta)
-    return kept if len(graph.nodes) > len(module.graph.nodes) else exported
+    return kept
 
 
 def _functionalised(exported: ExportedProgram) -> ExportedProgram:

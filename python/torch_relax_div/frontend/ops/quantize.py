@@ -185,6 +185,5 @@ def fake_quantize_learnt(
 def fake_quantize_learnt_channels(
     x: torch.Tensor, scales: Any, zeros: Any, axis: int, low: int, high: int, *_: Any
 ) -> Any:
-    return fake_quantize_channels(x, scales, zeros.round().clamp(low, high).int(), axis, low, high)[
-        0
-    ]
+    zeros = zeros.round().clamp(low, high).int()
+    return fake_quantize_channels(x, scales, zeros, axis, low, high)[0]
