@@ -107,6 +107,37 @@ def test_a_convolution_of_dequantized_operands(dot, uses, dtype, zero):
     assert taken
 
 
+@pytest.mark.parametrize("dot", INTEGER_DOTS[2:], ids=named)
+@pytest.mark.parametrize(("dtype", "zero"), [(torch.int8, -9), (torch.uint8, 0)], ids=str)
+def test_a_depthwise_convolution_adds_up_codes(dot, uses, dtype, zero):
+    """A float32 sum of these terms would not cancel to 0."""
+
+    def depthwise(x, weight):
+        return torch.conv2d(x, weight, stride=(1, 2), padding=(1, 2), groups=21)
+
+    uses(dot)
+    model, x = Quantized(depthwise, (21, 1, 3, 3), zero, dtype), codes(2, 21, 6, 19, dtype=dtype)
+    model.weight[:9, 0] = torch.tensor([[127, -90, 3], [55, -128, 71], [-13, 18, -43]])
+    x[1] = 113
+    run = trd.compile(model, (x,), dynamic_shapes=[{3: Dim.AUTO}])
+    for image in (x, x[..., :4]):
+        assert_matches(run(image), lambda image=image: model(image))
+    assert not run(x)[1, :9, 1:-1, 1:-1].any()
+
+
+@pytest.mark.parametrize("is_result", [False, True])
+def test_codes_that_feed_a_convolution_and_more(uses, is_result):
+    taken, layer = uses(INTEGER_DOTS[0]), Quantized(torch.conv2d, (8, 8, 1, 1), 0, torch.uint8)
+
+    def function(x):
+        steps = quantized.quantize_per_tensor(layer(x), 0.03, 0, 0, 255, torch.uint8)
+        return layer(steps) + steps, steps if is_result else x
+
+    x = codes(1, 8, 5, 7, dtype=torch.uint8)
+    assert_matches(trd.compile(function, (x,))(x), lambda: function(x))
+    assert taken
+
+
 @pytest.mark.parametrize("change", ["none", "weight's zero", "far zero", "scales along depth"])
 def test_only_what_integers_can_compute_is_given_to_them(uses, change):
     def transposed(x, weight):

@@ -37,7 +37,8 @@ def _number(value: Any) -> Any:
 
 
 def _steps(x: torch.Tensor, inverse: Any, zero: Any) -> torch.Tensor:
-    return torch.round(x.float() * inverse) + zero
+    steps = torch.round(x.float() * inverse)
+    return steps + zero if isinstance(zero, torch.Tensor) or zero else steps
 
 
 def _codes(steps: torch.Tensor, low: int, high: int, dtype: torch.dtype) -> torch.Tensor:

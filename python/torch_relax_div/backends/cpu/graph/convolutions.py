@@ -70,17 +70,23 @@ def convolution(
     def source(pixel: list[Scalar], step: list[Scalar]) -> list[Scalar]:
         return list(map(tap, pixel, step, strides, dilation))
 
-    if groups > 1 and is_unit(inputs) and is_unit(outputs):
-        image = _staged(graph, image, [0] * len(padding))
+    def depthwise(image: Node, weight: Node, padding: list[int], dtype: str) -> Node:
         direct = _direct(graph, image, weight, padding, source, shape, dtype)
         if window[-1] <= _LONGEST_UNROLLED_LINE and product(window) <= _LARGEST_WINDOW:
             kept = direct.accesses[-1].operand
             direct.algorithm = Depthwise(image, kept, padding[: len(window)], strides, dilation)
         return graph.add(direct)
-    if groups == 1 and (dots := DotProduct.of(graph, image, weight, 0, dtype, any(padding))):
+
+    dots, unpadded = DotProduct.of(graph, image, weight, 0, dtype, any(padding)), [0] * len(padding)
+    if groups > 1 and is_unit(inputs) and is_unit(outputs):
+        if not dots or dots.dot.total != "int32":
+            return depthwise(_staged(graph, image, unpadded), weight, padding, dtype)
+        codes = dots.staged(image, *_padded_shape(image, padding), _channels_last(len(shape)))
+        return dots.finished(depthwise(codes, dots.weight_codes(), unpadded, "int32"), 1)
+    if groups == 1 and dots:
         return _by_dots(graph, dots, image, weight, padding, source, shape)
     if groups == 1 and {*strides, *dilation} == {1} and winograd.suits(weight, shape):
-        image = _staged(graph, image, [0] * len(padding))
+        image = _staged(graph, image, unpadded)
         direct = _direct(graph, image, weight, padding, source, shape, dtype)
         return graph.add(
             winograd.with_transforms(graph, direct, image, weight, padding[: len(window)])

@@ -24,8 +24,10 @@ _FEWEST_FLUSHED = 1 << 12  # Weights. Eager too takes subnormals for 0, except i
 class _Narrow:
     """An operand as `(codes - zero) * scale`."""
 
+    shape: list[Size]
     codes: Node
     read: Callable[[Reader, list[Scalar]], Scalar]  # A code, by the operand's position.
+    is_in_order: bool  # Whether that is the code's own position.
     zero: Node | None = None
     scale: Node | None = None
 
@@ -56,7 +58,7 @@ def _narrow(graph: Graph, node: Node, channel: int | None) -> _Narrow | None:
     def read(reader: Reader, position: list[Scalar]) -> Scalar:
         return reader.read(codes, [substitute(i, dict(zip(axes, position))) for i in at])
 
-    return _Narrow(codes, read, zero, scale)
+    return _Narrow(node.shape, codes, read, source is node, zero, scale)
 
 
 def _is_quantized(weight: Node) -> bool:
@@ -78,9 +80,11 @@ def _lies_in(node: Node | None, low: int, high: int) -> bool:
 class DotProduct:
     """The weight's depth comes as a list of sizes, whose last is padded to whole words."""
 
-    def __init__(self, graph: Graph, dot: Dot, left: _Narrow, right: _Narrow, result: str):
+    def __init__(
+        self, graph: Graph, dot: Dot, left: _Narrow, right: _Narrow, channel: int, result: str
+    ):
         self._graph, self.dot, self._left, self._right = graph, dot, left, right
-        self._result = result
+        self._channel, self._result = channel, result
         # What is added to the left codes, to bring them into the instruction's range.
         shifts = {("int8", "uint8"): 128, ("uint8", "int8"): -128}
         self._shift = shifts.get((left.codes.dtype, dot.left), 0)
@@ -105,7 +109,7 @@ class DotProduct:
             fits = left.codes.dtype in ("int8", "uint8") and (dtype == "int32" or is_quantized)
             low = -128 if left.codes.dtype == "int8" else 0
             fits &= not is_padded or _lies_in(left.zero, low, low + 255)  # It fills the padding.
-        return DotProduct(graph, dot, left, right, dtype) if fits else None
+        return DotProduct(graph, dot, left, right, channel, dtype) if fits else None
 
     def whole(self, depth: int) -> int:
         return ceil_div(depth, self.dot.steps) * self.dot.steps
@@ -120,6 +124,11 @@ class DotProduct:
         def shifted(code: Scalar) -> Scalar:
             code = code.astype(self.dot.total)
             return (code + self._shift if self._shift else code).astype(value_dtype(self.dot.left))
+
+        codes = self._left.codes
+        is_ready = codes.dtype == self.dot.left and self._left.is_in_order
+        if is_ready and same_shape(shape, codes.shape) and codes.long_axes[-1:] == order[-1:]:
+            return codes
 
         def make() -> Node:
             inner = Map(
@@ -155,19 +164,28 @@ class DotProduct:
                 return tirx.reinterpret("float32", wide & -0x10000 if n else wide << 16)
             return wide << 32 - bits * (n + 1) >> 32 - bits
 
-        def make() -> tuple[NarrowWeight, Node]:
+        def make() -> NarrowWeight:
             shape = [ceil_div(columns, width), product(padded) // dot.steps, width]
             words = panels(self._graph, shape, dot.word, columns, word)
             form = Format(bool, dot.word, dot.steps, decode=decode)
-            sums = Reduce(
-                "sum", [columns], dot.total, lambda reader, at: code(reader, at[1], at[0]), False,
-                [product(padded)], tirx.Add, literal(0, dot.total),
-            )  # fmt: skip
-            weight = NarrowWeight(form, words, [], product(padded), lambda value, _: value)
-            return weight, self._graph.add(sums)
+            return NarrowWeight(form, words, [], product(padded), lambda value, _: value)
 
-        weight, self._sums = self._graph.once((right, width, dot), make)
-        return weight
+        return self._graph.once((right, width, dot), make)
+
+    def weight_codes(self) -> Node:
+        codes = Map("codes", self._right.shape, self._right.codes.dtype, self._right.read)
+        return self._graph.add(codes)
+
+    def _weight_sums(self) -> Node:
+        """Of each channel's codes."""
+        shape, axis = self._right.shape, self._channel
+
+        def code(reader: Reader, at: list[Scalar]) -> Scalar:
+            position = [*at[1 : axis + 1], at[0], *at[axis + 1 :]]
+            return self._right.read(reader, position).astype("int32")
+
+        rule = [*shape[:axis], *shape[axis + 1 :]], tirx.Add, literal(0, "int32")
+        return self._graph.add(Reduce("sum", [shape[axis]], "int32", code, False, *rule))
 
     def finished(self, sums: Node, channel: int) -> Node:
         """The product, from the sums of products of codes."""
@@ -180,12 +198,13 @@ class DotProduct:
             return self._graph.add(Map("channels", [sums.shape[channel]], dtype, element))
 
         def offset(reader: Reader, at: list[Scalar]) -> Scalar:
-            return (self._zero(reader) + self._shift) * reader.read(self._sums, at)
+            return (self._zero(reader) + self._shift) * reader.read(weights, at)
 
         def scale(reader: Any, at: list[Scalar]) -> Scalar:
             return reader.read(left.scale, []) * reader.read(right.scale, at[:rank])
 
         rank = len(right.scale.shape) if right.scale else 0
+        weights: Any = is_offset and self._weight_sums()
         offsets = by_channel(sums.dtype, offset) if is_offset else None
         scales = left.scale and right.scale and by_channel("float32", scale)
 

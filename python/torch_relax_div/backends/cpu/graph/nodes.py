@@ -89,8 +89,12 @@ class Source(Node):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.is_constant = isinstance(self.expression, ir.GenericConst)
-        is_float = self.dtype in ("float32", "float64")
-        self.is_number = self.is_constant and is_float and self.numel == 1
+        self.number: Scalar = None  # Kernels hold it themselves. Other integers would part twins.
+        if self.is_constant and self.numel == 1:
+            if self.dtype in ("float32", "float64"):
+                self.number = tirx.FloatImm(self.dtype, self.expression.value.numpy().item())
+            elif "int" in self.dtype and not self.expression.value.numpy().item():
+                self.number = tirx.Cast(self.dtype, index(0))
 
 
 @dataclass(frozen=True)

@@ -44,10 +44,8 @@ class _Convolution:
         def add(channel: Scalar, lane: Scalar, x: Scalar, pairs: list[tuple[int, int]]) -> None:
             for pixel, step in pairs:
                 weight = kernel.read(plan.taps, [channel, index(0), *steps, index(step)])
-                place = [pixel * vector.width + lane]
-                code.store(
-                    totals, place, load(totals, place) + tirx.Mul(x, weight)
-                )  # `*` folds a 0.
+                term = tirx.Mul(x, weight.astype(self.node.dtype))  # `*` folds a 0.
+                code.store(totals, at := [pixel * vector.width + lane], load(totals, at) + term)
 
         is_in_image = is_inside(line, plan.image.shape[2:-1])
         with code.when(is_in_image), vector.lanes() as lane:
@@ -55,7 +53,7 @@ class _Convolution:
             for offset, pairs in sorted(readers.items()):
                 column = self.first * plan.strides[-1] + (offset - plan.before[-1])
                 inside = kernel.simplify(is_inside([column], plan.image.shape[-1:]))
-                x = kernel.read(plan.image, [at[0], channel, *line, column])
+                x = kernel.read(plan.image, [at[0], channel, *line, column]).astype(self.node.dtype)
                 add(channel, lane, code.bind(tirx.if_then_else(inside, x, self.zero)), pairs)
         with code.when(tirx.Not(is_in_image)), vector.lanes() as lane:  # For weights of inf or NaN.
             for pairs in readers.values():

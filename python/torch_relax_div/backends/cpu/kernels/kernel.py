@@ -138,9 +138,8 @@ class Kernel:
     def read(self, node: Node, position: Sequence[Scalar]) -> Scalar:
         if node in self._replaced:
             return self._replaced[node](self, list(position))
-        if isinstance(node, Source) and node.is_number:
-            # Behind a variable, it is LLVM that folds it, by IEEE's rules.
-            return share(tirx.FloatImm(node.dtype, node.expression.value.numpy().item()))
+        if isinstance(node, Source) and node.number is not None:
+            return share(node.number)  # Behind a variable, it is LLVM that folds it, and rightly.
         position = [self.simplify(i) for i in position]
         if isinstance(node, Source) or node in self.plan.stored:
             self.reads.append((node, position))
