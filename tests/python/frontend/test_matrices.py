@@ -46,6 +46,14 @@ def test_singular_vectors_and_eigenvectors_rebuild_the_matrix(dtype):
         run(a * math.nan)
 
 
+def test_a_pseudoinverse_keeps_the_zeros_between_blocks():
+    def program(a):
+        return linalg.pinv(a) == 0
+
+    a = torch.block_diag(torch.ones(1, 1), torch.tensor([[1.5, 0.5], [0.5, 1.5]]))
+    assert torch.equal(trd.compile(program, (a,))(a), program(a))
+
+
 @pytest.mark.parametrize("name", ["inv", "cholesky", "solve"])
 def test_a_singular_matrix_raises_as_in_eager(name):
     def program(a):

@@ -15,6 +15,7 @@ from .numbers import Array, copy, for_each_matrix, identity_like, sizes
 
 _MOST_SWEEPS = 60  # Ten are usual.
 _TOLERANCE = 2.0**-49  # Of the cosine between two rows.
+_SHORTEST_TURNED = 1e-100  # A shorter row may not be orthogonal to the others.
 _TAYLOR_DEGREE = 14  # Enough for float64 at a norm of a half.
 
 torch.library.define("torch_relax_div::rotations", "(Tensor rows) -> (Tensor, Tensor)")
@@ -90,12 +91,16 @@ def svd(a: Any, full_matrices: bool = False, compute_uv: bool = True, *, driver:
         return (v.mH, values, u.mH) if compute_uv else (u, values, v)
     scaled, scale = _scaled(a, "linalg.svd")
     rows, turn = _rotations(scaled)
-    values, order = torch.linalg.vector_norm(rows, dim=-1).sort(descending=True)
-    values = (values * scale).to(a.dtype.to_real())
+    lengths, order = torch.linalg.vector_norm(rows, dim=-1).sort(descending=True)
+    values = (lengths * scale).to(a.dtype.to_real())
     if not compute_uv:
         return a.new_empty(0), values, a.new_empty(0)
     # QR scales the rows to length 1, and finds directions for those of length 0.
-    q, r = torch.linalg.qr(_rows_in(order, rows).mH, "complete" if full_matrices else "reduced")
+    rows = _rows_in(order, rows)
+    q, r = torch.linalg.qr(rows.mH, "complete" if full_matrices else "reduced")
+    # Its reflections leave rounding errors in the zeros of a matrix that is made of blocks.
+    is_zero = (rows == 0) & (lengths[..., None] > _SHORTEST_TURNED)
+    q = q.masked_fill(torch.nn.functional.pad(is_zero.mT, (0, q.shape[-1] - a.shape[-2])), 0)
     diagonal = r.diagonal(0, -2, -1)
     signs = diagonal.sgn().masked_fill(diagonal == 0, 1).conj()[..., None, :]
     return (_rows_in(order, turn).mH * signs).to(a.dtype), values, q.mH.to(a.dtype)
