@@ -79,10 +79,13 @@ class Stage:
 
         rules = {ir.Var: variable, ir.TensorLoad: load, tirx.Let: let, ir.Call: call}
         rules |= {tirx.Select: choice, tirx.Cast: cast, tirx.FloatImm: number}
-        # One callback, since TVM inspects the signature of each on every call.
-        return tvm_ffi.structural_mutate(
-            self.value, (tuple(rules), lambda node, inner: rules[type(node)](node, inner))
-        )
+
+        def mutate(node: Any, inner: Any) -> Any:
+            rule = rules.get(type(node))
+            return rule(node, inner) if rule else inner.default_mutate(node)
+
+        # One type, since TVM inspects the callback's signature for each, on every call.
+        return tvm_ffi.structural_mutate(self.value, (ir.Expr, mutate))
 
 
 def _only_moves_bfloat16(value: Scalar) -> bool:
