@@ -38,13 +38,17 @@ def defined_variables(body: Statement) -> set[Scalar]:
     return {node.loop_var if isinstance(node, tirx.For) else node.var for node in nodes}
 
 
+def free_scalars(root: Any) -> list[Scalar]:
+    """In the order of first use. A hash is the address, and is much quicker to compare."""
+    used, local = {hash(x): x for x in collect(root, ir.Var)}, defined_variables(root)
+    return [x for x in used.values() if ir.is_prim_var(x) and x not in local]
+
+
 def _unbound_sizes(buffers: Sequence[Buffer], body: Statement) -> list[Scalar]:
     """The symbolic sizes that a kernel uses and cannot read off a buffer's shape."""
     sizes = [size for item in buffers for size in item.ty.shape]
     known = {size for size in sizes if isinstance(size, ir.Var)}
-    known |= defined_variables(body)
-    used = dict.fromkeys(collect([sizes, body], ir.Var))
-    return [size for size in used if size not in known and ir.is_prim_var(size)]
+    return [size for size in free_scalars([sizes, body]) if size not in known]
 
 
 def prim_func(

@@ -13,6 +13,7 @@ from ._prelude import (
     aten,
     converter,
     decomposition,
+    dtype_of,
     shape_of,
 )
 from .unary import float_function
@@ -27,6 +28,16 @@ def gelu(t: Translator, x: Tensor, approximate: str) -> Tensor:
 @converter(aten.silu.default)
 def silu(t: Translator, x: Tensor) -> Tensor:
     return t.emit(R.nn.silu(x))
+
+
+@converter(aten.hardsigmoid.default, aten.hardswish.default)
+def hard_gate(t: Translator, x: Tensor) -> Tensor:
+    """Tracing torch's decomposition for each layer takes a tenth of a MobileNet's compile."""
+    if dtype_of(x) not in (torch.float32, torch.float64):
+        raise Unsupported("only the decomposition widens its operand")
+    gate = t.emit(R.clip(t.binary(R.add, x, 3), 0.0, 6.0))
+    is_swish = t.node.target is aten.hardswish.default
+    return t.binary(R.divide, t.binary(R.multiply, x, gate) if is_swish else gate, 6)
 
 
 @converter(aten.leaky_relu.default)

@@ -15,7 +15,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ....ir.code import Buffer, Code, Statement, load
-from ....ir.function import collect, defined_variables
+from ....ir.function import free_scalars
 from ....ir.scalar import Scalar, kind, static
 from ..machine import Machine
 from .builder import Value, constant, type_name
@@ -200,12 +200,7 @@ def imported(
             imported(body.body, tensors, workspaces, machine),
         )
     inner = body.body if is_parallel else body
-    local = defined_variables(inner)
-    scalars = [
-        x for x in dict.fromkeys(collect(inner, ir.Var)) if ir.is_prim_var(x) and x not in local
-    ]
-    buffers = tensors | workspaces
-
+    scalars, buffers = free_scalars(inner), tensors | workspaces
     task = body.loop_var if is_parallel and body.loop_var in set(scalars) else None
     name, text = _printed(_Function(inner, list(buffers), scalars, task), machine)
 
