@@ -14,13 +14,11 @@ from tvm import relax
 from tvm.target import Target, codegen
 
 from ..backends import cpu, get_pipeline, resolve_target
-from ..backends.cpu.threads import with_thread_hooks
 from ..backends.cuda.memory import with_borrowed_memory
 from ..backends.phases import as_pass, unchecked
 from ..frontend.capture import module as capture_module
 from ..frontend.entry_points import export_entry_points, translate_entry_points
 from ..frontend.pairs import is_complex
-from ..passes.alignment import without_alignment
 from ..passes.in_place import write_in_place
 from ..passes.weights import detach_weights
 from ..runtime import gpu, structure
@@ -33,7 +31,7 @@ from ..runtime.stored import move_to_huge_pages
 from ..runtime.tvm_machine import tvm_series
 from ..runtime.with_torch import to_stored
 from .cache import Entry
-from .linking import Parts, has_many_kernels, linker_for, shared_library, triple_of
+from .linking import Parts, for_our_runtime, has_many_kernels, linker_for, shared_library, triple_of
 from .progress import progress
 
 
@@ -68,13 +66,12 @@ def _built(
             else get_pipeline(target)
         )
         module, weights = detach_weights(pipeline(module))
-        module = without_alignment(module) if host is target else module
         step("compiling kernels")
         if is_kept or (can_link and has_many_kernels(module)):
             with suppress(OSError, RuntimeError):
                 library = parts.library(module)
     if library is None:
-        module = with_thread_hooks(module) if host is target else with_borrowed_memory(module)
+        module = for_our_runtime(module) if host is target else with_borrowed_memory(module)
         with unchecked():
             executable = relax.build(module, target, relax_pipeline=None)
     stored = [to_stored(torch.from_dlpack(weight)) for weight in weights.tensors]

@@ -68,6 +68,10 @@ def shared_library(executable: Any, target: Target, objects: Sequence[str] = ())
         return Path(library).read_bytes()
 
 
+def for_our_runtime(module: tvm.IRModule) -> tvm.IRModule:
+    return with_thread_hooks(without_alignment(module))
+
+
 def _write_object(target: Target, kernels: dict[str, tirx.PrimFunc], path: str) -> None:
     module = tvm.IRModule({x: f.with_attr("global_symbol", x) for x, f in kernels.items()})
     with unchecked():
@@ -121,7 +125,7 @@ class Parts(ExitStack):
         for name in (x for x in symbols if symbols[x] not in self._waiting):
             rest.update_func(name, relax.ExternFunc(symbols[name]))
         with unchecked():
-            executable = relax.build(with_thread_hooks(rest), self._target, relax_pipeline=None)
+            executable = relax.build(for_our_runtime(rest), self._target, relax_pipeline=None)
         for future, job in self._jobs.values():
             if future.cancel():
                 job()

@@ -124,8 +124,8 @@ def _leaves_range(product: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> t
     return finite.isinf() | ((small < limits.tiny) & (large > 4))
 
 
-def _blend_error(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """In units of the last place: the pixels' magnitudes, more so where positions are large."""
+def _terms_error(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """In units of the last place: the size of the terms that are rounded on the way to a result."""
     if operator.overloadpacket.__name__.startswith("_fft_"):  # Every term reaches every result.
         sizes = operator(*args, **kwargs).abs().double().nan_to_num(0, 0)
         peaks = sizes.amax(args[1], True)  # Their root mean square, which must not overflow.
@@ -134,7 +134,7 @@ def _blend_error(operator: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         return (-args[0]).clamp(min=0).nan_to_num(0, 0)  # In float32, its `1 + tanh` is just 0.
     if operator.overloadpacket.__name__ not in _BLENDS:
         return 0
-    image, *options = args
+    image, *options = args  # Its pixels, and more so where their positions are large.
     blended = operator(image.nan_to_num(0, 0, 0).abs(), *options, **kwargs)
     return blended.double().abs().nan_to_num(0, 0) * (1 + max(image.shape[2:]) / 8)
 
@@ -208,11 +208,11 @@ class OtherRounding(TorchDispatchMode):
         returned, written = _results(operator, args, kwargs)
         for result, pair in zip(written, chain(measured, repeat(None))):
             if isinstance(result, torch.Tensor) and result.is_complex():
-                self._move_complex(result, pair, _blend_error(operator, args, kwargs))
+                self._move_complex(result, pair, _terms_error(operator, args, kwargs))
             elif _is_float(result):
                 if pair is None or (pair[1].dtype, pair[1].shape) != (torch.float64, result.shape):
                     pair = result, result.double() * (1 + 2.0**-52)  # Only the last place moves.
-                self._move(result, *pair, _blend_error(operator, args, kwargs))
+                self._move(result, *pair, _terms_error(operator, args, kwargs))
         return returned
 
     def _as_in_eager(self, x: torch.Tensor) -> torch.Tensor:

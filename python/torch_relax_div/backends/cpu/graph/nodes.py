@@ -89,7 +89,8 @@ class Source(Node):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.is_constant = isinstance(self.expression, ir.GenericConst)
-        self.number: Scalar = None  # Kernels hold it themselves. Other integers would part twins.
+        # A float or a zero is written into kernels. Layers that differ in an index share theirs.
+        self.number: Scalar = None
         if self.is_constant and self.numel == 1:
             if self.dtype in ("float32", "float64"):
                 self.number = tirx.FloatImm(self.dtype, self.expression.value.numpy().item())
