@@ -250,10 +250,22 @@ def test_only_a_write_that_others_may_see_is_traced_again(name, monkeypatch):
     check(PRIVATE_OR_NOT[name], torch.randn(3, 4), exact=True)
 
 
-def test_an_unused_result_raises_beside_a_write_as_in_eager():
+UNUSED = {
+    "sized": lambda x, divisor: (x // divisor).shape[0],
+    "written to": lambda x, divisor: (x // divisor).add_(1),
+    "overwritten": lambda x, divisor: (x // divisor).zero_(),
+    "written to in a list": lambda x, divisor: torch._foreach_add_([x // divisor], 1),
+    "made in place": lambda x, divisor: x.clone().floor_divide_(divisor),
+    "made in a view": lambda x, divisor: x.clone()[:2].floor_divide_(divisor[:2]),
+    "a number": lambda x, divisor: (x // divisor).sum().item(),
+}
+
+
+@pytest.mark.parametrize("name", UNUSED)
+def test_an_unused_result_raises_beside_a_write_as_in_eager(name):
     def program(x, divisor):
-        x.add_((x // divisor).shape[0])
-        return x * 2
+        UNUSED[name](x, divisor)
+        return x.add_(1) * 2
 
     x = torch.arange(4)
     run = trd.compile(program, (x, x + 1))

@@ -197,9 +197,11 @@ def _fake_mode(graph_module: fx.GraphModule) -> FakeTensorMode:
 
 
 def _is_unused(node: fx.Node) -> bool:
+    """Whether no tensor is made from it. A write too may be one that nothing sees."""
     is_tensor = node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor)
-    is_read = any(x.target is not aten.sym_size.int for x in node.users)
-    return is_tensor and not (is_read or mutates(node))
+    return is_tensor and not any(
+        x.op == "output" or any(map(torch.is_tensor, leaves(x.meta.get("val")))) for x in node.users
+    )
 
 
 def _keeping_unused(exported: ExportedProgram) -> ExportedProgram:
