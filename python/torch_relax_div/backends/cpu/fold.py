@@ -27,12 +27,15 @@ class Call:
     inputs: list[Node]
     sizes: list[Scalar]
     outputs: dict[Node, relax.TensorType]
+    routines: dict[str, tirx.PrimFunc]
 
 
-def _compiled(functions: dict[str, tirx.PrimFunc], level: int) -> dict[str, Any]:
-    module = tvm.IRModule({x: f.with_attr("global_symbol", x) for x, f in functions.items()})
+def _compiled(
+    functions: dict[str, tirx.PrimFunc], routines: dict[str, tirx.PrimFunc], level: int
+) -> dict[str, Any]:
+    named = {x: f.with_attr("global_symbol", x) for x, f in functions.items()}
     with Target({**host_target().export(), "opt-level": level}) as target, unchecked():
-        library = tirx.build(module, target)
+        library = tirx.build(tvm.IRModule(named | routines), target)
     return {name: library[name] for name in functions}
 
 
@@ -57,8 +60,9 @@ class Folding:
         heavy = [name for name in work if work[name] > _MOST_UNOPTIMISED_WORK]
         parts = [(heavy[n::count], 2) for n in range(count)]
         parts.append(([name for name in work if name not in heavy], 0))
+        routines = {name: f for call in calls.values() for name, f in call.routines.items()}
         self._parts = [
-            threads.submit(_compiled, {name: module[name] for name in names}, level)
+            threads.submit(_compiled, {name: module[name] for name in names}, routines, level)
             for names, level in parts
             if names
         ]

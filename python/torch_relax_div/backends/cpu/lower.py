@@ -40,7 +40,7 @@ def _write_kernel(group: Group, plan: Plan, machine: Machine) -> Call:
     outputs = {node: relax.TensorType(list(ty.shape), ty.dtype) for node, ty in buffers.items()}
     parts = [plan.anchors.get(root, root), *reversed(group.row_axes)]
     name = "_".join(list(dict.fromkeys(node.name for node in parts))[:3])
-    return Call(name, function, inputs, sizes, outputs)
+    return Call(name, function, inputs, sizes, outputs, kernel.routines)
 
 
 @tvm.transform.module_pass(opt_level=0)
@@ -154,6 +154,8 @@ class _Lowering:
         call = _write_kernel(group, plan, self._machine)
         callee = self.builder.add_func(call.function, call.name)
         self._announce(callee.name_hint, call.function)
+        for name, function in call.routines.items():
+            self._announce(self.builder.add_func(function, name).name_hint, function)
         return callee, call
 
 

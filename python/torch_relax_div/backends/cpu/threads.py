@@ -5,12 +5,13 @@
 """
 
 import tvm
-from tvm import ir, tirx
+from tvm import tirx
 
 from ...ir.code import Statement
 from ...ir.function import SCHEDULED
 from ...ir.scalar import Scalar
 from ...runtime.tvm_machine import SET_HOOKS
+from .llvm.statements import calling
 
 _POINTER = "@__torch_relax_div_hint = weak global ptr null"
 
@@ -37,20 +38,15 @@ define void @{SET_HOOKS}_body(i64 %launch, i64 %hint) {{
 """
 
 
-def _calling(code: str, name: str, *arguments: Scalar) -> Statement:
-    call = tirx.Evaluate(tirx.call_extern("void", name, *arguments))
-    return tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(code), call)
-
-
 def small_launch_ahead(is_small: Scalar) -> Statement:
     """TVM passes a launcher no sizes."""
-    return _calling(_HINT, "torch_relax_div_hint", tirx.convert(is_small).astype("int32"))
+    return calling(_HINT, "torch_relax_div_hint", tirx.convert(is_small).astype("int32"))
 
 
 def with_thread_hooks(module: tvm.IRModule) -> tvm.IRModule:
     """Adds a function that sets both, for kernels that have no library to look them up in."""
     addresses = [tirx.Var(name, "int64") for name in ("launch", "hint")]
-    setter = tirx.PrimFunc(addresses, _calling(_SETTER, f"{SET_HOOKS}_body", *addresses))
+    setter = tirx.PrimFunc(addresses, calling(_SETTER, f"{SET_HOOKS}_body", *addresses))
     module = module.clone()
     module[SET_HOOKS] = setter.with_attr({"global_symbol": SET_HOOKS, "s_tir": True, **SCHEDULED})
     return module

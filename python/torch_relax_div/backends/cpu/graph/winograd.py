@@ -48,6 +48,7 @@ class Winograd:
     packed: Node  # Of shape [4, 4, panels, taps * channels, tile.columns].
     tile: Tile
     uneven: Node
+    plain: Node  # The weight for the direct sum, with its outputs last in memory.
 
 
 @dataclass(eq=False)
@@ -159,6 +160,7 @@ def with_transforms(
         lambda: graph.add(Packed("winograd", shape, "float32", fill)),
     )
     uneven = _uneven_windows(graph, image, weight, direct.shape, before)
-    direct.name, direct.algorithm = "winograd", Winograd(image, before, weights, tile, uneven)
+    direct.algorithm = Winograd(image, before, weights, tile, uneven, direct.accesses[-1].operand)
+    direct.name = "winograd"
     direct.accesses += [Access(x, needs_memory=True) for x in (weights, uneven)]
     return direct

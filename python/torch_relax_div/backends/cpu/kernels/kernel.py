@@ -33,12 +33,19 @@ def to_storage(value: Scalar, dtype: str) -> Scalar:
     return (to_bits(value) >> 16).astype("uint16") if dtype == "bfloat16" else value
 
 
-class Kernel:
+class Writer:
+    """Statements for a machine."""
+
+    def __init__(self, machine: Machine):
+        self.machine, self.code = machine, Code()
+
+
+class Kernel(Writer):
     """Implements `Reader`. Every access to memory is to a flat buffer."""
 
     def __init__(self, plan: Plan, machine: Machine):
-        self.plan, self.machine = plan, machine
-        self.code = Code()
+        super().__init__(machine)
+        self.plan = plan
         self.analyzer = sym.Analyzer()
         self.parameters: dict[Node, Buffer] = {}
         self.reads: list[tuple[Node, list[Scalar]]] = []  # Of nodes in memory.
@@ -47,6 +54,7 @@ class Kernel:
         ] = {}  # Scratch, and the axes that it lacks.
         self.workspaces: list[Buffer] = []  # Scratch that is too large for the stack.
         self.flags: list[Node] = []  # Outputs that start at 0, and that any thread may set.
+        self.routines: dict[str, tirx.PrimFunc] = {}  # What it calls, by symbol.
         self._replaced: dict[Node, Element] = {}
         self._flat: dict[Node, Buffer] = {}
         self._cases: list[tuple[Scalar, list[Statement], Statement, list[Buffer]]] = []

@@ -129,15 +129,16 @@ def outer_loops(code: Code, extents: Sequence[Size], parallel: bool) -> Iterator
 
 @contextmanager
 def summed_in_blocks(
-    code: Code, totals: Buffer, lanes: int, extents: Sequence[Size]
+    code: Code, totals: Buffer, lanes: int, extents: Sequence[Size], is_long: bool = True
 ) -> Iterator[tuple[list[Size], Callable[[list[Scalar]], list[Scalar]]]]:
     """Splits the loops of a float32 sum, which would drift if it took in many terms one by one.
 
     The body starts `totals` at zero, and adds up one block: it gets the extents to loop over, and
     a function from their indices to those of `extents`. The blocks are added up in float64.
+    A caller may know that a sum of dynamic length never `is_long`.
     """
-    cuts = [at for at in range(len(extents)) if not _is_short(product(extents[at:]))]
-    if not cuts or str(totals.ty.dtype) != "float32":
+    cuts = [at for at in range(len(extents)) if not is_short(product(extents[at:]))]
+    if not (cuts and is_long) or str(totals.ty.dtype) != "float32":
         yield list(extents), lambda steps: steps
         return
     outer, (length, *inner) = extents[: cuts[-1]], extents[cuts[-1] :]
@@ -174,7 +175,7 @@ def window_loops(code: Code, extents: Sequence[Size]) -> Iterator[list[Scalar]]:
         yield indices
 
 
-def _is_short(terms: Size) -> bool:
+def is_short(terms: Size) -> bool:
     return isinstance(terms, int) and terms <= _LONGEST_BLOCK
 
 

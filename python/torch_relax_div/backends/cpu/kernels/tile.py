@@ -9,7 +9,7 @@ from ....ir.scalar import Scalar, Size, ceil_div, minimum
 from ..graph.nodes import Tile
 from ..llvm.statements import free_registers, prefetch
 from ..microkernels import Dot
-from .kernel import Kernel
+from .kernel import Writer
 from .nest import Vector, summed_in_blocks, window_loops
 
 _CACHE_LINE = 64
@@ -28,18 +28,19 @@ def fetch_next_panel(
 
 
 def multiply_tile(
-    kernel: Kernel,
+    writer: Writer,
     tile: Tile,
     dtype: str,
     extents: Sequence[Size],
     operands: Callable[[list[Scalar]], Operands],
     dot: Dot | None = None,
+    is_long: bool = True,
 ) -> Buffer:
     """The sums over those steps, row by row. Index it by literals only, to keep it in registers."""
-    code = kernel.code
-    code.emit(free_registers(kernel.machine))  # An epilogue's constants would crowd out the tile.
+    code = writer.code
+    code.emit(free_registers(writer.machine))  # An epilogue's constants would crowd out the tile.
     totals = code.scratch([tile.rows * tile.columns], dtype)
-    with summed_in_blocks(code, totals, tile.lanes, extents) as (block, locate):
+    with summed_in_blocks(code, totals, tile.lanes, extents, is_long) as (block, locate):
         for slot in range(0, tile.rows * tile.columns, tile.lanes):
             with Vector(code, tile.lanes).lanes() as lane:
                 code.store(totals, [slot + lane], tirx.const(0, dtype))

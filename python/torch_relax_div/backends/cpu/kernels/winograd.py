@@ -1,9 +1,8 @@
 """Winograd's convolution for a block of 2x2 tiles at a time, whose transforms stay in cache."""
 
-from collections.abc import Callable
 from functools import partial
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from ....ir.code import buffer, load
 from ....ir.function import substitute
@@ -27,29 +26,22 @@ from ....ir.windows import is_inside, zero_outside
 from ..graph.nodes import Node, Reduce, typical
 from ..graph.winograd import Magnitudes, Winograd, tiles_of
 from .kernel import Kernel
-from .nest import Vector, across_lanes, cover, outer_loops, summed_in_blocks, vector_width
-from .tile import Operands, copy_tile, fetch_next_panel, multiply_tile
+from .nest import Vector, across_lanes, cover, is_short, outer_loops, stride, vector_width
+from .winograd_routines import (
+    POINTS,
+    add_directly,
+    fill_patch,
+    multiply,
+    pad,
+    transform,
+    transform_back,
+)
 
-_POINTS = 16
 _GAP = 16  # Elements between the points' planes, which would otherwise share a set of the cache.
+_SMALLEST_PLANE = 9 << 10  # Planes come in few sizes, since each has its own routines.
+_FEW_CHANNELS = 32  # With so few, a routine for any size would spend long on its addresses.
 _ENOUGH_TASKS = 8
 _FEWEST_COLUMNS = 64  # Of a task, each of which transforms the image for itself.
-_ZERO = literal(0, "float32")
-
-
-def _along_both(
-    transform: Callable[..., list[Scalar]], bind: Callable[..., Scalar], square: list[list[Scalar]]
-) -> list[Scalar]:
-    columns = [list(map(bind, transform(*column))) for column in zip(*square)]
-    return [x for row in zip(*columns) for x in transform(*row)]
-
-
-def _to_points(a: Scalar, b: Scalar, c: Scalar, d: Scalar) -> list[Scalar]:
-    return [a - c, b + c, c - b, b - d]
-
-
-def _from_points(a: Scalar, b: Scalar, c: Scalar, d: Scalar) -> list[Scalar]:
-    return [a + b + c, b - c - d]
 
 
 class _Convolution:
@@ -69,16 +61,21 @@ class _Convolution:
         most = max(min(wanted, node.shape[1] // _FEWEST_COLUMNS), 1)
         self.own_panels = ceil_div(panels, most - most % 2 or 1)
         self.width = self.own_panels * self.tile.columns
-        self.planes = [self.height * size + _GAP for size in (self.depth, self.width)]
-        self.points, self.sums = (buffer([_POINTS * n], "float32", "points") for n in self.planes)
-        self.patch = buffer([_POINTS * self.channels], "float32", "patch")  # A padded tile.
-        kernel.workspaces += self.points, self.sums, self.patch
+        needed = ceil_div(self.height * max(self.depth, self.width), _SMALLEST_PLANE)
+        self.plane = (_SMALLEST_PLANE << (needed - 1).bit_length()) + _GAP
+        self.points = buffer([POINTS * self.plane], "float32", "points")
+        self.sums = buffer([POINTS * self.plane], "float32", "sums")
+        self.patches = buffer([POINTS * self.depth], "float32", "patches")  # A padded tile.
+        kernel.workspaces += self.points, self.sums, self.patches
+        self.axes = [kernel.axis(size) for size in parts.image.shape]
+        self.element = kernel.value(partial(kernel.read, parts.image, self.axes))
+        self.strides = self._strides()
 
     def _tiles_in_a_block(self) -> int:
         cache, rows = self.kernel.machine.cache_bytes, self.tile.rows
         # Each block reads all the weights again.
         fewest = 12 if self.parts.packed.numel * 4 <= cache // 2 else 48
-        fitting = cache // 2 // (_POINTS * 4 * (self.depth + self.node.shape[1]))
+        fitting = cache // 2 // (POINTS * 4 * (self.depth + self.node.shape[1]))
         most, needed = ceil_div(clamp(fitting, fewest, 60), rows), ceil_div(self.count, rows)
         if not isinstance(needed, int):
             return most * rows
@@ -101,12 +98,8 @@ class _Convolution:
                 if columns % self.width == 0
                 else static(minimum(self.width, columns - start))
             )
-            with code.grid([_POINTS, ceil_div(valid, self.tile.columns), turns]) as (
-                point,
-                panel,
-                turn,
-            ):
-                self._multiply(point, share, panel, turn, low, taps)
+            with code.loop(POINTS) as point:
+                self._multiply(point, share, ceil_div(valid, self.tile.columns), turns, low, taps)
             with code.loop(used) as number:
                 self._finish(self._corner(first + number), number, start, valid)
 
@@ -127,127 +120,107 @@ class _Convolution:
             maximum(minimum(self.parts.image.shape[2] + before - near, taps) - low, 0)
         )
 
+    def _passed(self, *sizes: Size) -> list[Size]:
+        return list(sizes if self.depth <= _FEW_CHANNELS else map(index, sizes))
+
+    def _pixel(self, corner: list[Scalar], *steps: Size) -> list[Scalar]:
+        """So many steps along a volume's depth, down and across from the start of a tile."""
+        before = self.parts.before
+        return [i + k - n for i, k, n in zip(corner[1:], steps[-len(before) :], before)]
+
+    def _read(self, corner: list[Scalar], channel: Size, pixel: list[Scalar]) -> Scalar:
+        return substitute(self.element, dict(zip(self.axes, [corner[0], index(channel), *pixel])))
+
+    def _fill_patch(self, corner: list[Scalar], tap: Scalar) -> None:
+        sizes, start = self.parts.image.shape[2:], tap * POINTS * self.channels
+        if self.strides:
+            *level, top, left = first = self._pixel(corner, tap, 0, 0)
+            height = select(is_inside(level, sizes), index(sizes[-2]), 0) if level else sizes[-2]
+            pointers = self._read(corner, 0, first), load(self.patches, [start])
+            rest = *self.strides, self.channels, top, left, height, sizes[-1]
+            pad(self.kernel, *pointers, *map(index, rest))
+            return
+
+        def read(y: Scalar, x: Scalar, channel: Scalar) -> Scalar:
+            pixel = self._pixel(corner, tap, y, x)
+            return zero_outside(self._read(corner, channel, pixel), pixel, sizes)
+
+        fill_patch(self.kernel, self.patches, start, self.channels, read)
+
+    def _strides(self) -> list[Size] | None:
+        """Of the image's lines and pixels, if they are even and each pixel is in one piece."""
+        axes = [self.axes[n] for n in (1, -2, -1)]
+        if not (isinstance(self.element, ir.TensorLoad) and all(map(ir.is_prim_var, axes))):
+            return None
+        step, *strides = (stride(self.element.indices[0], axis) for axis in axes)
+        return strides if isinstance(step, int) and step == 1 and None not in strides else None
+
     def _transform(self, corner: list[Scalar], number: Scalar, tap: Scalar) -> None:
-        code, image, channels = self.code, self.parts.image, self.channels
-        axes = [self.kernel.axis(size) for size in image.shape]
-        element = self.kernel.value(lambda: self.kernel.read(image, axes))
+        code, channels = self.code, self.channels
+        points = load(self.points, [number * self.depth + tap * channels])
 
-        def pixel(y: Size, x: Size) -> list[Scalar]:
-            steps = [tap, y, x][-len(self.parts.before) :]
-            return [i + k - width for i, k, width in zip(corner[1:], steps, self.parts.before)]
+        def transform_from(pixels: Scalar, line: Size, pixel: Size) -> None:
+            sizes = self._passed(pixel, channels)
+            transform(self.kernel, pixels, points, index(line), *sizes, self.plane)
 
-        def from_image(y: Size, x: Size, channel: Scalar) -> Scalar:
-            return substitute(element, dict(zip(axes, [corner[0], channel, *pixel(y, x)])))
-
-        def transform(read: Callable[..., Scalar], vector: Vector) -> None:
-            with vector.lanes() as lane:
-                channel = code.bind(vector.start + lane)
-                square = [[code.bind(read(y, x, channel)) for x in range(4)] for y in range(4)]
-                place = code.bind(number * self.depth + tap * channels + channel)
-                for point, value in enumerate(_along_both(_to_points, code.bind, square)):
-                    code.store(self.points, [place + point * self.planes[0]], value)
-
-        is_whole = code.bind(is_inside(pixel(0, 0) + pixel(3, 3), image.shape[2:] * 2))
-        with code.when(is_whole):
-            cover(code, channels, self.tile.lanes, partial(transform, from_image))
+        is_whole = literal(False, "bool")
+        if self.strides:
+            first, last = (self._pixel(corner, tap, n, n) for n in (0, 3))
+            is_whole = code.bind(is_inside(first + last, self.parts.image.shape[2:] * 2))
+            with code.when(is_whole):
+                transform_from(self._read(corner, 0, first), *self.strides)
         with code.when(negate(is_whole)):
-            with code.grid([4, 4]) as (y, x):
-
-                def copy(vector: Vector) -> None:
-                    with vector.lanes() as lane:
-                        channel = vector.start + lane
-                        value = zero_outside(
-                            from_image(y, x, channel), pixel(y, x), image.shape[2:]
-                        )
-                        code.store(self.patch, [(y * 4 + x) * channels + channel], value)
-
-                cover(code, channels, self.tile.lanes, copy)
-
-            def from_patch(y: int, x: int, channel: Scalar) -> Scalar:
-                return load(self.patch, [(y * 4 + x) * channels + channel])
-
-            cover(code, channels, self.tile.lanes, partial(transform, from_patch))
+            self._fill_patch(corner, tap)
+            transform_from(load(self.patches, [tap * POINTS * channels]), 4 * channels, channels)
 
     def _multiply(
-        self, point: Scalar, share: Scalar, panel: Scalar, turn: Scalar, low: Size, taps: Size
+        self, point: Scalar, share: Scalar, panels: Size, turns: Scalar, low: Size, taps: Size
     ) -> None:
-        tile, packed = self.tile, self.parts.packed
-        weights = self.kernel.memory(packed)
-        start = (
-            (point * packed.shape[-3] + share * self.own_panels + panel) * self.depth * tile.columns
+        packed, first = self.parts.packed, low * self.channels
+        row = (point * packed.shape[-3] + share * self.own_panels) * self.depth + first
+        pointers = (
+            load(self.points, [point * self.plane + first]),
+            load(self.kernel.memory(packed), [row * self.tile.columns]),
+            load(self.sums, [point * self.plane]),
         )
+        sizes = index(panels), turns, *self._passed(self.depth, self.width, taps * self.channels)
+        multiply(self.kernel, *pointers, *sizes, not is_short(self.depth), self.tile)
 
-        def operands(steps: list[Scalar]) -> Operands:
-            step = (low + steps[0]) * self.channels + steps[1]
-            fetch_next_panel(self.code, weights, start, packed.shape[-2:], step, turn)
-            first = point * self.planes[0] + turn * tile.rows * self.depth + step
-            rows = [load(self.points, [first + row * self.depth]) for row in range(tile.rows)]
-            return rows, lambda column: load(weights, [start + step * tile.columns + column])
-
-        totals = multiply_tile(self.kernel, tile, "float32", [taps, self.channels], operands)
-        place = point * self.planes[1] + turn * tile.rows * self.width + panel * tile.columns
-        copy_tile(self.code, tile, totals, self.sums, place, self.width)
+    def _add_directly(
+        self, corner: list[Scalar], place: Scalar, start: Scalar, results: Scalar, valid: Size
+    ) -> None:
+        """For the pixel at that `place` in the patch."""
+        with self.code.loop(taps := self.depth // self.channels) as tap:
+            self._fill_patch(corner, tap)
+        patches = load(self.patches, [place * self.channels])
+        weights = load(self.kernel.memory(self.parts.plain), [start])
+        sizes = map(index, (self.channels, self.node.shape[1], valid))
+        add_directly(self.kernel, patches, weights, results, *sizes, taps)
 
     def _finish(self, corner: list[Scalar], number: Scalar, start: Scalar, valid: Size) -> None:
-        code, kernel, node, lanes = self.code, self.kernel, self.node, self.tile.lanes
-        results, faults = (
-            code.scratch([4 * self.width], "float32"),
-            code.scratch([lanes], "float32"),
-        )
-        with Vector(code, lanes).lanes() as lane:
-            code.store(faults, [lane], _ZERO)
-        with code.loop(ceil_div(valid, lanes)) as run, Vector(code, lanes).lanes() as lane:
-            column = run * lanes + lane
-            sums = [
-                load(self.sums, [n * self.planes[1] + number * self.width + column])
-                for n in range(_POINTS)
-            ]
-            square = [sums[n : n + 4] for n in range(0, _POINTS, 4)]
-            values = list(map(code.bind, _along_both(_from_points, code.bind, square)))
-            for n, value in enumerate(values):
-                code.store(results, [n * self.width + column], value)
-            total = code.bind(values[0] + values[1] + (values[2] + values[3]))
-            code.store(
-                faults, [lane], load(faults, [lane]) + tirx.Sub(total, total)
-            )  # NaN, unless finite.
-        fault = code.bind(across_lanes(code, faults, tirx.Add))
+        code, kernel, node, first = self.code, self.kernel, self.node, number * self.width
+        fault = load(code.scratch([1], "float32"), [0])
+        transform_back(kernel, load(self.sums, [first]), fault, index(valid), self.plane)
 
-        axes, steps = ([kernel.axis(n) for n in x] for x in (node.shape, node.extents))
-        total = tirx.Var("total", "float32")
-        term = kernel.value(lambda: total + node.element(kernel, [*axes, *steps]))
+        axes, total = [kernel.axis(n) for n in node.shape], tirx.Var("total", "float32")
         storage, offset, result = kernel.result(self.root, node, axes, total)
-        with code.grid([2, 2]) as (y, x):
-            pixel, line = [*corner[:-2], corner[-2] + y, corner[-1] + x], (y * 2 + x) * self.width
-
-            def known(vector: Vector, lane: Scalar) -> dict[Scalar, Scalar]:
-                return dict(zip(axes, [pixel[0], start + vector.start + lane, *pixel[1:]]))
-
-            def add_directly(vector: Vector) -> None:
-                totals = code.scratch([vector.width], "float32")
-                with summed_in_blocks(code, totals, vector.width, node.extents) as (block, locate):
-                    with vector.lanes() as lane:
-                        code.store(totals, [lane], _ZERO)
-                    with code.grid(block) as at, vector.lanes() as lane:
-                        values = known(vector, lane) | dict(zip(steps, locate(at)))
-                        code.store(
-                            totals, [lane], substitute(term, values | {total: load(totals, [lane])})
-                        )
-                with vector.lanes() as lane:
-                    code.store(results, [line + vector.start + lane], load(totals, [lane]))
+        with code.loop(4) as n:
+            y, x, line = n // 2, n % 2, n * self.plane + first
+            pixel = [*corner[:-2], corner[-2] + y, corner[-1] + x]
 
             def store(vector: Vector) -> None:
                 with vector.lanes() as lane:
-                    values = known(vector, lane) | {
-                        total: load(results, [line + vector.start + lane])
-                    }
+                    column = vector.start + lane
+                    values = dict(zip(axes, [pixel[0], start + column, *pixel[1:]]))
+                    values[total] = load(self.sums, [line + column])
                     place, value = substitute([offset, result], values)
                     code.store(storage, [place], value)
 
             with code.when(is_inside(pixel[-2:], node.shape[-2:])):
                 uneven = kernel.value(partial(kernel.read, self.parts.uneven, pixel))
                 with code.when(is_nan(fault + uneven)):
-                    cover(code, valid, 2 * lanes, add_directly)
-                cover(code, valid, lanes, store)
+                    self._add_directly(corner, y * 4 + x, start, load(self.sums, [line]), valid)
+                cover(code, valid, self.tile.lanes, store)
 
 
 def write_winograd(kernel: Kernel, root: Node, node: Reduce) -> None:
@@ -273,7 +246,7 @@ def write_magnitudes(kernel: Kernel, node: Magnitudes) -> None:
 
         with Vector(code, width).lanes() as lane:
             for _, total in totals:
-                code.store(total, [lane], _ZERO)
+                code.store(total, [lane], literal(0, "float32"))
         with code.when(is_inside(pixel, node.image.shape[2:])):
             with code.loop(channels // width) as run:
                 add(Vector(code, width, run * width))

@@ -15,7 +15,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ....ir.code import Buffer, Code, Statement, load
-from ....ir.function import free_scalars
+from ....ir.function import SCHEDULED, free_scalars
 from ....ir.scalar import Scalar, kind, static
 from ..machine import Machine
 from .builder import Value, constant, type_name
@@ -37,6 +37,11 @@ def transpose(square: Buffer, side: int) -> Statement:
 def interleave(rows: Buffer, count: int) -> Statement:
     """In place: the first element of each of that many rows, then the second, and so on."""
     return tirx.AttrStmt(0, _INTERLEAVE, count, tirx.Evaluate(load(rows, [0])))
+
+
+def call(name: str, *arguments: Scalar) -> Statement:
+    """Of a `standalone` function. An element stands for its address."""
+    return tirx.Evaluate(tirx.call_extern("int32", name, *arguments))
 
 
 def _shuffles(side: int) -> Iterator[tuple[int, list[list[int]]]]:
@@ -88,8 +93,7 @@ class _Statements(Expressions):
         elif isinstance(node, tirx.For):
             self._loop(node)
         elif isinstance(node, tirx.AttrStmt) and node.attr_key == _PREFETCH:
-            element, options = node.body.value, (0, 4 - static(node.value), 1)
-            address = self.address(element.source, self.offset(element.indices[0]))
+            address, options = self._argument(node.body.value), (0, 4 - static(node.value), 1)
             self.call("llvm.prefetch.p0", [address, *(constant(n, "int32") for n in options)], None)
         elif isinstance(node, tirx.AttrStmt) and node.attr_key == _TRANSPOSE:
             self._transpose(node.body.value.source, static(node.value))
@@ -97,10 +101,18 @@ class _Statements(Expressions):
             self._interleave(node.body.value.source, static(node.value))
         elif not isinstance(node, tirx.Evaluate):
             raise NotImplementedError(f"no rule prints the statement {type(node).__name__}")
+        elif isinstance(node.value, ir.Call):
+            name, *arguments = node.value.args
+            self.call(name.value, list(map(self._argument, arguments)), "int32")
         elif isinstance(node.value, ir.StringImm):
             self.lines.append(f'call void asm sideeffect "", "{node.value.value}"()')
         elif not isinstance(node.value, tirx.IntImm):  # That is an empty body.
             raise NotImplementedError(f"no rule prints the statement {node}")
+
+    def _argument(self, node: Scalar) -> Value:
+        if isinstance(node, ir.TensorLoad):
+            return self.address(node.source, self.offset(node.indices[0]))
+        return self.offset(node)
 
     def _transpose(self, square: Buffer, side: int) -> None:
         self.lanes, starts = side, [Value(str(row * side), "int64", step=1) for row in range(side)]
@@ -177,6 +189,12 @@ def _printed(function: _Function, machine: Machine) -> tuple[str, str]:
     return (name := f"kernel_{digest[:24]}"), printer.module(name, parameters)
 
 
+def calling(text: str, name: str, *arguments: Scalar) -> Statement:
+    """A call of a function that an LLVM module defines."""
+    extern = tirx.Evaluate(tirx.call_extern("void", name, *arguments))
+    return tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(text), extern)
+
+
 def _is_parallel(body: Statement) -> bool:
     return isinstance(body, tirx.For) and body.kind == tirx.ForKind.PARALLEL
 
@@ -209,12 +227,20 @@ def imported(
     code = Code()
     for workspace in workspaces.values():
         code.emit(tirx.AllocBuffer(workspace))
-    code.emit(
-        tirx.Evaluate(
-            tirx.call_extern("void", name, *(x.data for x in buffers.values()), *unsigned)
-        )
-    )
-    call = code.finish()
+    code.emit(calling(text, name, *(x.data for x in buffers.values()), *unsigned))
     if is_parallel:
-        call = tirx.For(body.loop_var, body.min, body.extent, body.kind, call)
-    return tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(text), call)
+        return tirx.For(body.loop_var, body.min, body.extent, body.kind, code.finish())
+    return code.finish()
+
+
+def standalone(
+    body: Statement, buffers: list[Buffer], scalars: list[Scalar], machine: Machine
+) -> tuple[str, tirx.PrimFunc]:
+    """A function that kernels `call`, and its symbol. TVM would inline one that they imported."""
+    name, text = _printed(_Function(body, buffers, scalars, None), machine)
+    parameters = [*(tirx.Var(x.name, "handle") for x in buffers), *scalars]
+    function = tirx.PrimFunc(parameters, calling(text, name, *parameters))
+    symbol = name.replace("kernel", "routine")
+    # With a calling convention, it keeps its parameters as they are.
+    attrs = {"global_symbol": symbol, "calling_conv": ir.CallingConv.C_PACKED_FUNC, "s_tir": True}
+    return symbol, function.with_attr(attrs | SCHEDULED)
