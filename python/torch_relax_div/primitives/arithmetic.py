@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from tvm import relax, tirx
 
+from ..dtypes import HALVES
 from ..ir.scalar import Scalar, is_nan, like, negate, select
 from ..ir.tags import AwaitsBias
 from ..ir.values import Tensor, dtype_of, is_tensor
@@ -52,7 +53,7 @@ def _integer(
 @binary("add")
 def add(e: Lowering, _call: Any, a: Tensor, b: Tensor) -> Tensor:
     if dtype_of(a).is_floating_point:
-        terms = e.widen(e.unrounded(a, AwaitsBias)), e.widen(b)
+        terms = e.widen(e.unrounded(a, AwaitsBias) if dtype_of(a) in HALVES else a), e.widen(b)
         return e.cast(e.elementwise("add", operator.add, *terms), dtype_of(a))
     return _integer(e, "add", operator.add, a, b)
 

@@ -9,7 +9,7 @@ from tvm import relax, tirx
 from ..dtypes import HALVES
 from ..ir import scalar
 from ..ir.scalar import Scalar, select, share
-from ..ir.values import Tensor, constant_value, dtype_of
+from ..ir.values import Tensor, dtype_of
 from .arithmetic import binary
 from .lowering import Lowering
 
@@ -18,7 +18,7 @@ R = relax.op
 
 def _integer_division(e: Lowering, divide: Callable[..., Scalar], a: Tensor, b: Tensor) -> Tensor:
     """A divisor of 0, or of -1 under the smallest integer, would trap. Neither is divided by."""
-    known, one, divisor = constant_value(b), e.scalar(1, dtype_of(b)), b
+    known, one, divisor = e.contents(b), e.scalar(1, dtype_of(b)), b
     if known is None or bool((known == 0).any()):
         divisor = e.where(e.binary(R.equal, b, 0), one, divisor)
     if not dtype_of(b).is_signed or (known is not None and not bool((known == -1).any())):

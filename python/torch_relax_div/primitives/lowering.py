@@ -1,18 +1,29 @@
 """Puts a lowering of ours in front of TVM's, and gives it the means to write one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
+import tvm_ffi
 from tvm import ir, relax
 
 from ..dtypes import HALVES, SUPPORTED, tvm_name
 from ..ir import scalar
-from ..ir.function import substitute
+from ..ir.function import rewrite, substitute
 from ..ir.scalar import Scalar
 from ..ir.tags import Tag, tag_of
-from ..ir.values import Tensor, constant, dtype_of, has_sizes, is_tensor, literal_value
+from ..ir.values import (
+    Tensor,
+    constant,
+    constant_value,
+    dtype_of,
+    has_sizes,
+    is_tensor,
+    literal_value,
+)
 from .fusion import GuardedEmitter
 from .marks import Scope
 from .traits import Traits
@@ -40,17 +51,82 @@ def _reaches(source: Tensor, x: Tensor) -> bool:
     return isinstance(x, relax.DataflowVar) or not isinstance(source, relax.DataflowVar)
 
 
+def _form(x: Any, tensors: list[Tensor]) -> Any:
+    """What every rule may know of an argument. Its `tensors` are listed, each once."""
+    if isinstance(x, relax.Tuple):
+        return [_form(field, tensors) for field in x.fields]
+    if not is_tensor(x):
+        return x
+    if x not in set(tensors):
+        tensors.append(x)
+    is_constant = isinstance(x, ir.GenericConst)
+    return [x if is_constant and not x.ty.ndim else x.ty, is_constant, tensors.index(x)]
+
+
+def _is_kept(binding: Any, call: Any) -> bool:
+    return isinstance(binding.value, ir.Call) and binding.value.op.same_as(call.op)
+
+
+@contextmanager
+def _recorded(builder: relax.BlockBuilder) -> Iterator[list[Any]]:
+    """Bindings go to the list, and not to the block."""
+    bindings: list[Any] = []
+    in_dataflow = builder.current_block_is_dataflow()
+    (builder._begin_dataflow_block if in_dataflow else builder._begin_binding_block)()
+    try:
+        yield bindings
+    finally:
+        bindings.extend(builder._end_block().bindings)
+
+
 class Lowering(GuardedEmitter):
-    """An operator that a rule emits is lowered at once, so rules build on each other."""
+    """An operator that a rule emits is lowered at once, so rules build on each other.
+
+    A call of the same form as an earlier one gets the same kernels, unless its rule looked further.
+    That is through `contents` and `unrounded` alone.
+    """
+
+    _looks = 0
 
     def emit(self, expression: Any) -> Tensor:
         if not (isinstance(expression, ir.Call) and expression.op in _RULES):
             return super().emit(expression)
-        call = self.block_builder.normalize(expression)
+        call, tensors, looks = self.block_builder.normalize(expression), list[Any](), self._looks
+        if self.traits.fuses:  # Then every kernel depends on those before it.
+            return self._lowered(call)
+        key = tvm_ffi.StructuralKey([call.op, call.attrs, [_form(x, tensors) for x in call.args]])
+        if earlier := self.traits.lowered.get(key):
+            return self._again(tensors, *earlier)
+        with _recorded(self.block_builder) as bindings:
+            result = self._lowered(call)
+        for binding in bindings:
+            self.block_builder.emit_normalized(binding)
+        is_plain = all(isinstance(x, relax.VarBinding) and not _is_kept(x, call) for x in bindings)
+        if self._looks == looks and is_plain:
+            self.traits.lowered[key] = tensors, bindings, result
+        return result
+
+    def _lowered(self, call: Any) -> Tensor:
         for rule in (self.traits.lowerings.get(call.op.name), _RULES[call.op]):
             if rule is not None and (result := rule(self, call, *call.args)) is not None:
                 return result
         return self.stock(call)
+
+    def _again(
+        self, tensors: list[Tensor], earlier: list[Tensor], bindings: list[Any], result: Any
+    ) -> Tensor:
+        same = dict(zip(earlier, tensors))
+        moved = partial(
+            rewrite, node_type=(ir.Var, ir.GenericConst), change=lambda x: same.get(x, x)
+        )
+        for binding in bindings:
+            same[binding.var] = self.block_builder.emit(moved(binding.value))
+        return same[result] if result in same else moved(result)
+
+    def contents(self, x: Tensor) -> torch.Tensor | None:
+        """Of a constant."""
+        self._looks += isinstance(x, ir.GenericConst) and x.ty.ndim > 0
+        return constant_value(x)
 
     def keep(self, call: Any, *_arguments: Any) -> Tensor:
         """The rule of a back end that reads the operator itself."""
@@ -100,6 +176,7 @@ class Lowering(GuardedEmitter):
 
     def unrounded(self, x: Tensor, tag: type[Tag]) -> Tensor:
         """What a kernel with that tag rounded to `x`, if this block can still see it; or `x`."""
+        self._looks += 1
         made = self.kernel_of(self.definition(x))
         if made and isinstance(tag_of(made[0]), tag) and _reaches(made[1][0], x):
             return made[1][0]
@@ -151,14 +228,11 @@ def _legalize(builder: relax.BlockBuilder, call: Any) -> Any:
     is_wanted = scope.is_ours(call) or call.op.name in Traits.current().lowerings
     if not (is_wanted and _is_ordinary(call)):
         return _STOCK[call.op](builder, call)
-    e, in_dataflow = Lowering(builder, scope), builder.current_block_is_dataflow()
-    (builder._begin_dataflow_block if in_dataflow else builder._begin_binding_block)()
-    try:
+    e = Lowering(builder, scope)
+    with _recorded(builder) as bindings:
         result = e.emit(_with_plain_arguments(e, call))
         if isinstance(result, ir.GenericConst) or result in call.args:
             result = e.copy(result)
-    finally:
-        bindings = builder._end_block().bindings
     # TVM binds the last value itself. A variable in its place would end fusion.
     needed, live = {result}, []
     for binding in reversed(bindings):
@@ -170,8 +244,7 @@ def _legalize(builder: relax.BlockBuilder, call: Any) -> Any:
     last, *earlier = live
     for binding in reversed(earlier):
         builder.emit_normalized(binding)
-    is_kept = last.value.op.same_as(call.op) if isinstance(last.value, ir.Call) else False
-    return call if is_kept and list(last.value.args) == list(call.args) else last.value
+    return call if _is_kept(last, call) and list(last.value.args) == list(call.args) else last.value
 
 
 def lowers(*names: str) -> Callable[[Rule], Rule]:

@@ -8,7 +8,7 @@ from tvm import relax, tirx
 
 from ..ir.emitter import Emitter
 from ..ir.scalar import Scalar, Size, index, replaced
-from ..ir.values import Tensor, constant_value, dtype_of, rank_of, shape_of
+from ..ir.values import Tensor, dtype_of, rank_of, shape_of
 from ..ir.windows import is_inside
 from .lowering import Lowering, as_in_tvm, lowers
 
@@ -22,7 +22,7 @@ lowers("reshape", "permute_dims", "strided_slice", "broadcast_to")(as_in_tvm)
 @lowers("take")
 def take(e: Lowering, call: Any, x: Tensor, positions: Any) -> Tensor | None:
     """One position that is known is a view."""
-    known, axis = constant_value(positions), call.attrs.axis
+    known, axis = e.contents(positions), call.attrs.axis
     if known is None or known.shape != (1,) or axis is None or call.attrs.mode != "fast":
         return None
     return e.generate(

@@ -10,7 +10,7 @@ from tvm import relax, te, tirx
 
 from ..ir.emitter import Emitter, compute
 from ..ir.scalar import Scalar, Size, index, like, product, replaced, select
-from ..ir.values import Tensor, constant, constant_value, dtype_of, rank_of, shape_of
+from ..ir.values import Tensor, constant, dtype_of, rank_of, shape_of
 from .lowering import Lowering, in_float32, lowers
 from .reduction import averaged, half_square, moments
 
@@ -98,7 +98,7 @@ def group_norm(e: Lowering, call: Any, x: Tensor, weight: Tensor, bias: Tensor) 
 
 
 def _scale_and_shift(e: Lowering, attrs: Any, *operands: Tensor) -> list[Tensor]:
-    known: list[Any] = list(map(constant_value, operands))
+    known: list[Any] = list(map(e.contents, operands))
     if attrs.scale and attrs.center and all(x is not None for x in known):  # Quicker to build.
         weight, bias, mean, variance = known
         scale = (variance + attrs.epsilon).sqrt().reciprocal() * weight

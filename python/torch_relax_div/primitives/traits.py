@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tvm
@@ -26,6 +26,7 @@ class Traits:
     longest_float32_product: int = 4096  # Terms are added one by one, so a longer sum drifts.
     # A back end's own lowerings, by operator. One that returns None leaves the call to ours.
     lowerings: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    lowered: dict[Any, Any] = field(default_factory=dict)  # So far in this pass, by their forms.
 
     @staticmethod
     def of(target: Target | None) -> "Traits":
@@ -46,7 +47,7 @@ def legalize(traits: Traits) -> tvm.transform.Pass:
 
     @tvm.transform.module_pass(opt_level=0, name="Legalize")
     def run(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
-        token = _CHOSEN.set(traits)
+        token = _CHOSEN.set(replace(traits, lowered={}))
         try:
             return relax.transform.LegalizeOps()(module)
         finally:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import torch
 import tvm
 from tvm import ir, relax, tirx
 
+from ...ir.scalar import index
 from ...ir.tags import InPlace, tag_of
 from .fold import Call, Folding
 from .graph.lift import Lifter
@@ -18,6 +20,7 @@ from .kernels.flags import attach_flags
 from .kernels.kernel import Kernel
 from .kernels.rows import Group, group_rows, write_group
 from .machine import Machine
+from .repeats import Description
 
 # It is told each kernel, with its name in the module, as soon as that is written.
 Announce = Callable[[str, tirx.PrimFunc], None]
@@ -28,6 +31,13 @@ _CALL_IN_PLACE = ir.Op.get("relax.call_tir_inplace")
 def _is_write(module: tvm.IRModule, value: Any) -> bool:
     is_in_place = isinstance(value, ir.Call) and value.op.same_as(_CALL_IN_PLACE)
     return is_in_place and isinstance(tag_of(module[value.args[0]]), InPlace)
+
+
+def _moved(call: Call, same: dict[Node, Node], plan: Plan) -> Call:
+    """The call for other nodes."""
+    sizes = [index(plan.homes[same[x]][2]) if isinstance(x, Node) else x for x in call.sizes]
+    outputs = {same[node]: ty for node, ty in call.outputs.items()}
+    return replace(call, inputs=[same[x] for x in call.inputs], sizes=sizes, outputs=outputs)
 
 
 def _write_kernel(group: Group, plan: Plan, machine: Machine) -> Call:
@@ -67,6 +77,8 @@ class _Lowering:
         self.builder = relax.BlockBuilder(module.clone())
         self._parsed: dict[Any, Any] = {}
         self._widths: dict[Any, int] = {}
+        self._written: dict[Any, tuple[Call, dict[Node, int]]] = {}  # By their descriptions.
+        self._callees: dict[tirx.PrimFunc, ir.GlobalVar] = {}
 
     def sequence(self, body: Any) -> Any:
         blocks = [
@@ -122,9 +134,7 @@ class _Lowering:
 
         packed = [x for x in groups if isinstance(x, Packed)]
         roots = [x for x in graph.nodes if x in groups and not isinstance(x, Packed)]
-        constant = {
-            x: _write_kernel(groups[x], plan, self._machine) for x in roots if x.is_constant
-        }
+        constant = {x: self._call(groups[x], plan) for x in roots if x.is_constant}
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
             folding = Folding(constant, packed, threads)
             calls = {x: self._added(groups[x], plan) for x in roots if not x.is_constant}
@@ -150,13 +160,20 @@ class _Lowering:
             waiting = [x for x in waiting if exports[x] not in values]
         return relax.DataflowBlock(bindings)
 
+    def _call(self, group: Group, plan: Plan) -> Call:
+        described = Description(group, plan)
+        if (first := self._written.get(described.key)) is None:
+            first = _write_kernel(group, plan, self._machine), described.nodes
+            self._written[described.key] = first
+        return _moved(first[0], dict(zip(first[1], described.nodes)), plan)
+
     def _added(self, group: Group, plan: Plan) -> tuple[ir.GlobalVar, Call]:
-        call = _write_kernel(group, plan, self._machine)
-        callee = self.builder.add_func(call.function, call.name)
-        self._announce(callee.name_hint, call.function)
-        for name, function in call.routines.items():
-            self._announce(self.builder.add_func(function, name).name_hint, function)
-        return callee, call
+        call = self._call(group, plan)
+        for name, function in {call.name: call.function, **call.routines}.items():
+            if function not in self._callees:
+                self._callees[function] = callee = self.builder.add_func(function, name)
+                self._announce(callee.name_hint, function)
+        return self._callees[call.function], call
 
 
 def _bindings(callee: ir.GlobalVar, call: Call, values: dict[Node, Any]) -> list[Any]:

@@ -13,7 +13,8 @@ from tvm import tirx
 from ....ir.scalar import Scalar, Size, index, like, literal, product, select, share, static
 from .builder import Graph
 from .compose import Composer
-from .nodes import Access, Map, Node, Reader, Reduce, Source, is_unit, typical
+from .nodes import Access, Map, Node, Reader, Reduce, Source
+from .sizes import is_unit, typical
 
 # Under a bias this low, the score of a tame key gets no weight beside one whose bias is 0.
 _HIDING = -1e37

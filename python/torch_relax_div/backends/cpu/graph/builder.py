@@ -9,7 +9,8 @@ from tvm import ir
 from ....ir.scalar import Size, product
 from ....ir.values import shape_of
 from ..machine import Machine
-from .nodes import Map, Node, Source, reshaped
+from .nodes import Map, Node, Source
+from .sizes import reshaped
 
 _LARGEST_SHARED_CONSTANT = 16  # Equal constants up to this many elements become one node.
 

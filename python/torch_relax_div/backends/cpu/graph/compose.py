@@ -7,7 +7,9 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 from ....ir.scalar import Scalar, Size, index, scope, share
-from .nodes import Map, Node, value_dtype, variables
+from .formula import value_dtype
+from .nodes import Map, Node
+from .sizes import variables
 
 _MOST_ENTERED = 48  # It reads by recursion.
 

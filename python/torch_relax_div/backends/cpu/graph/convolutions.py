@@ -8,10 +8,11 @@ from ....ir.windows import tap
 from . import winograd
 from .builder import Graph
 from .dots import DotProduct
-from .nodes import Access, Contraction, Node, Reader, Reduce, is_unit, typical
+from .nodes import Access, Contraction, Node, Reader, Reduce
 from .packing import is_packed_by_tasks, pack, reordered
 from .padding import Frame
 from .products import ACCUMULATORS, choose_tile, sum_of_products
+from .sizes import is_unit, typical
 
 _FEW_CHANNELS = 4  # An image of so few is not worth turning.
 _LONGEST_UNROLLED_LINE = 32  # Taps.

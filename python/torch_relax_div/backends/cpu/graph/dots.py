@@ -12,8 +12,10 @@ from ....ir.scalar import Scalar, Size, ceil_div, literal, product, unravel
 from ..microkernels import Dot, packed_word
 from .builder import Graph
 from .compose import Composer
-from .nodes import Map, Node, Reader, Reduce, Source, same_shape, value_dtype
+from .formula import value_dtype
+from .nodes import Map, Node, Reader, Reduce, Source
 from .padding import Frame
+from .sizes import same_shape
 from .weights import Format, NarrowWeight, lies_in, panels, tensor_of
 
 _LONGEST_SUM = 1 << 15  # Of products of bytes, which int32 then holds.

@@ -9,7 +9,8 @@ from ....ir.scalar import product
 from ....ir.values import dtype_of, shape_of
 from ....primitives.fourier import factors, roots
 from .builder import Graph
-from .nodes import Access, Node, typical
+from .nodes import Access, Node
+from .sizes import typical
 
 RADICES = 8, 4, 2, 3, 5, 7, 11, 13
 _LENGTHS = range(32, 8193)  # A shorter one is as quick as a product; a longer one leaves the cache.

@@ -25,11 +25,12 @@ from .builder import Graph
 from .convolutions import convolution
 from .fourier import fourier, suits_vectors
 from .joins import MOST_JOINED, concatenation
-from .nodes import Map, Node, Reader, Reduce, typical
+from .nodes import Map, Node, Reader, Reduce
 from .padding import is_plain_padding, pad
 from .pooling import is_plain_pooling, max_pool
 from .products import ACCUMULATORS, matmul
 from .recurrence import recurrence
+from .sizes import typical
 from .stages import Stage, stages
 
 _SHORTEST_SHARED_REDUCTION = 1 << 17

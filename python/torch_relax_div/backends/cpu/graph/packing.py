@@ -13,7 +13,8 @@ from ....ir.scalar import Scalar, Size, ceil_div, index, product, static, unrave
 from ....ir.values import is_static
 from .builder import Graph
 from .compose import Composer
-from .nodes import Access, Map, Node, Reader, Source, Tile, typical
+from .nodes import Access, Map, Node, Reader, Source, Tile
+from .sizes import typical
 
 
 @dataclass(eq=False)

@@ -7,7 +7,9 @@ from typing import Any
 from ....ir.scalar import Scalar, Size, literal
 from ....ir.windows import is_inside
 from .builder import Graph
-from .nodes import Map, Node, Reader, same_size, value_dtype
+from .formula import value_dtype
+from .nodes import Map, Node, Reader
+from .sizes import same_size
 
 
 @dataclass(frozen=True)

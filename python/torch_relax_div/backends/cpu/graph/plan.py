@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .joins import house_parts
-from .nodes import Map, Node, Source, is_anchor, is_unit, same_shape, same_size, typical
+from .nodes import Map, Node, Source, is_anchor
+from .sizes import is_unit, same_shape, same_size, typical
 
 _LIGHT_COST = 6  # So cheap that computing it again beats storing it.
 _LARGEST_KERNEL_COST = 600  # Longer expressions take TVM too long to simplify.

@@ -18,17 +18,9 @@ from ....ir.scalar import (
 from ..microkernels import Dot
 from .builder import Graph
 from .dots import DotProduct
-from .nodes import (
-    Contraction,
-    Node,
-    Reader,
-    Reduce,
-    Source,
-    Tile,
-    is_unit,
-    typical,
-)
+from .nodes import Contraction, Node, Reader, Reduce, Source, Tile
 from .packing import is_packed_by_tasks, pack
+from .sizes import is_unit, typical
 from .weights import narrow_weight
 
 ACCUMULATORS = ("float32", "float64", "int32", "int64")

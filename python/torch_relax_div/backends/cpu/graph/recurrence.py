@@ -8,9 +8,10 @@ from tvm import tirx
 from ....ir.scalar import Scalar, Size, ceil_div, index
 from ....primitives.recurrence import CELLS, Cell
 from .builder import Graph
-from .nodes import Access, Node, Tile, typical
+from .nodes import Access, Node, Tile
 from .packing import pack
 from .products import choose_tile
+from .sizes import typical
 
 _ACCUMULATORS = 8  # Vectors, which hide the latency of two multiply-adds a cycle.
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import permutations
 from math import gcd
+from typing import Any
 
 import torch
 from tvm import ir, sym, tirx
@@ -17,7 +18,9 @@ from ....ir.function import collect, rewrite, substitute
 from ....ir.scalar import Scalar, index, kind, literal
 from .builder import Graph
 from .compose import Composer
-from .nodes import Map, Node, Reader, Source, value_dtype, variables
+from .formula import stand_in, value_dtype
+from .nodes import Map, Node, Reader, Source
+from .sizes import variables
 
 UNROLLED = 8  # Steps that a kernel takes at a time. No word holds more.
 RAISE = 2**28
@@ -68,6 +71,13 @@ class NarrowWeight:
     group: int  # In steps.
     value: Callable[[Scalar, list[Scalar]], Scalar]  # Of a code and the parameters.
     scale: Callable[[list[Scalar]], Scalar] | None = None  # A factor that `value` leaves out.
+
+    def meaning(self) -> list[Any]:
+        form, word = self.format, stand_in("word", 0, value_dtype(self.words.dtype))
+        given = [stand_in("given", n, value_dtype(x.dtype)) for n, x in enumerate(self.parameters)]
+        values = [self.value(form.decode(word, n), given) for n in range(form.steps)]
+        scale = self.scale and self.scale(given)
+        return [self.words, self.parameters, self.group, form.raised, values, scale]
 
     @property
     def can_be_raised(self) -> bool:

@@ -27,9 +27,10 @@ from ....ir.scalar import (
     select,
 )
 from .builder import Graph
-from .nodes import Access, Map, Node, Reader, Reduce, Source, Tile, typical
+from .nodes import Access, Map, Node, Reader, Reduce, Source, Tile
 from .packing import Packed, fill_panel
 from .products import choose_tile
+from .sizes import typical
 from .weights import tensor_of
 
 _POINTS = [4, 4]

@@ -9,7 +9,8 @@ from ....ir.function import substitute
 from ....ir.scalar import Scalar, ceil_div, index, literal, maximum, minimum, product
 from ....ir.windows import is_inside, tap
 from ..graph.convolutions import Depthwise
-from ..graph.nodes import Node, Reduce, is_unit
+from ..graph.nodes import Node, Reduce
+from ..graph.sizes import is_unit
 from .kernel import Kernel
 from .nest import Vector, cover, outer_loops
 

@@ -1,7 +1,8 @@
 """Computes an error flag in the pass that reads the same data anyway, as a division does."""
 
-from ..graph.nodes import Map, Node, Reduce, is_unit, same_shape
+from ..graph.nodes import Map, Node, Reduce
 from ..graph.plan import Plan
+from ..graph.sizes import is_unit, same_shape
 from .rows import Group, memory_operands
 
 _REACH = 64  # How many nodes on a host is looked for.

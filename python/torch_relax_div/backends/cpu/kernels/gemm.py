@@ -20,7 +20,8 @@ from ....ir.scalar import (
     static,
     unravel,
 )
-from ..graph.nodes import Contraction, Node, is_unit
+from ..graph.nodes import Contraction, Node
+from ..graph.sizes import is_unit
 from ..graph.weights import UNROLLED
 from ..microkernels import Dot, packed_word
 from .kernel import Kernel, from_storage

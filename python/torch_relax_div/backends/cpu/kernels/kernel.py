@@ -10,8 +10,9 @@ from tvm import ir, sym, tirx
 from ....ir.code import Buffer, Code, Statement, buffer, load
 from ....ir.function import SCHEDULED, collect, prim_func
 from ....ir.scalar import Scalar, Size, index, like, literal, replaced, scope, share, to_bits
-from ..graph.nodes import Element, Map, Node, Source, is_unit, reshaped
+from ..graph.nodes import Element, Map, Node, Source
 from ..graph.plan import Plan
+from ..graph.sizes import is_unit, reshaped
 from ..llvm.statements import imported
 from ..machine import PARALLEL_WORK, Machine, is_worth_threads
 from ..threads import small_launch_ahead
@@ -59,7 +60,7 @@ class Kernel(Writer):
         self._flat: dict[Node, Buffer] = {}
         self._cases: list[tuple[Scalar, list[Statement], Statement, list[Buffer]]] = []
         self._prologue: list[Statement] = []
-        self._starts: dict[int, Scalar] = {}
+        self._starts: dict[Node, Scalar] = {}
         self._known: list[dict[Any, Scalar]] = []
 
     def axis(self, extent: Size) -> Scalar:
@@ -117,14 +118,12 @@ class Kernel(Writer):
 
     def locate(self, node: Node, position: Sequence[Scalar]) -> tuple[Buffer, Scalar]:
         if node in self.plan.homes:
-            node, axis, start = self.plan.homes[node]
-            position = replaced(position, axis, position[axis] + self._start(start))
+            # It is an argument, so that equal layers that write to different places share a kernel.
+            start = self._starts.setdefault(node, tirx.Var("start", "int64"))
+            node, axis, _ = self.plan.homes[node]
+            position = replaced(position, axis, position[axis] + start)
         storage, skipped = self.local[node] if node in self.local else (self.memory(node), [])
         return storage, self.simplify(node.offset(position, skipped))
-
-    def _start(self, start: int) -> Scalar:
-        """It is an argument, so that equal layers that write to different places share a kernel."""
-        return self._starts.setdefault(start, tirx.Var("start", "int64"))
 
     def value(self, build: Callable[[], Scalar]) -> Scalar:
         """The expression that `build` makes, with each inlined element computed once."""
@@ -190,11 +189,11 @@ class Kernel(Writer):
             value = self.value(lambda: to_storage(self.element(root, position), root.dtype))
         return *self.locate(root, position), value
 
-    def finish(self, outputs: list[Node]) -> tuple[tirx.PrimFunc, list[Node], list[Scalar]]:
-        """The function, the nodes that it reads, and the sizes that it takes."""
+    def finish(self, outputs: list[Node]) -> tuple[tirx.PrimFunc, list[Node], list[Any]]:
+        """The function, the nodes that it reads, and its sizes. A node there is for its start."""
         inputs = {node: data for node, data in self.parameters.items() if node not in outputs}
         tensors = {flat: self.parameters[node] for node, flat in self._flat.items()}
-        whole, passed = Code(), {variable: index(start) for start, variable in self._starts.items()}
+        whole, passed = Code(), {variable: node for node, variable in self._starts.items()}
 
         def allocated(room: Buffer) -> Buffer:
             """TVM finds no bound for a size that is made from floats, so the caller computes it."""

@@ -20,7 +20,8 @@ from ....ir.scalar import (
     product,
     share,
 )
-from ..graph.nodes import Map, Node, Reduce, reshaped, same_size, typical
+from ..graph.nodes import Map, Node, Reduce
+from ..graph.sizes import reshaped, same_size, typical
 from .kernel import Kernel, to_storage
 from .nest import (
     Loop,

@@ -22,7 +22,7 @@ from ....ir.scalar import (
     static,
     unravel,
 )
-from ..graph.nodes import is_unit, same_size, variables
+from ..graph.sizes import is_unit, same_size, variables
 from .kernel import Kernel
 
 _LONGEST_BLOCK = 1024  # The terms that are added up in float32.

@@ -10,7 +10,8 @@ from tvm import DataType, ir, tirx
 from ....ir.code import Buffer, Code, buffer, load
 from ....ir.function import collect
 from ....ir.scalar import Scalar, index, literal, negate, product, select
-from ..graph.nodes import Contraction, Node, same_size
+from ..graph.nodes import Contraction, Node
+from ..graph.sizes import same_size
 from ..graph.weights import RAISE, UNROLLED, Format, NarrowWeight
 from ..llvm.statements import prefetch
 from .kernel import Kernel, from_storage, storage_dtype

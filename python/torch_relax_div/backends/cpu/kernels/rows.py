@@ -10,9 +10,10 @@ from ....ir.scalar import Scalar, maximum, product
 from ..graph.attention import Attention
 from ..graph.convolutions import Depthwise
 from ..graph.fourier import Fourier
-from ..graph.nodes import Contraction, Map, Node, Reduce, Source, is_anchor, same_size
+from ..graph.nodes import Contraction, Map, Node, Reduce, Source, is_anchor
 from ..graph.plan import Plan
 from ..graph.recurrence import Recurrence
+from ..graph.sizes import same_size
 from ..graph.winograd import Magnitudes
 from ..machine import Machine, is_worth_threads
 from .attention import write_attention

@@ -14,7 +14,7 @@ from ....ir.code import load
 from ....ir.function import collect, defined_variables, rewrite, substitute
 from ....ir.intrinsics import IF_THEN_ELSE
 from ....ir.scalar import Scalar, ceil_div, index, kind, minimum
-from ..graph.nodes import typical, variables
+from ..graph.sizes import typical, variables
 from ..llvm.statements import interleave, transpose
 from .nest import Loop, Vector, offsets, stride
 

@@ -23,7 +23,8 @@ from ....ir.scalar import (
     unravel,
 )
 from ....ir.windows import is_inside, zero_outside
-from ..graph.nodes import Node, Reduce, typical
+from ..graph.nodes import Node, Reduce
+from ..graph.sizes import typical
 from ..graph.winograd import Magnitudes, Winograd, tiles_of
 from .kernel import Kernel
 from .nest import Vector, across_lanes, cover, is_short, outer_loops, stride, vector_width

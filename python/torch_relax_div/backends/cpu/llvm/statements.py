@@ -22,6 +22,7 @@ from .builder import Value, constant, type_name
 from .expressions import Expressions
 
 _PREFETCH, _TRANSPOSE, _INTERLEAVE = "prefetch", "transpose", "interleave"
+_PACKED = ir.CallingConv.C_PACKED_FUNC.value
 
 
 def prefetch(source: Buffer, offset: Scalar, level: int = 2) -> Statement:
@@ -242,5 +243,5 @@ def standalone(
     function = tirx.PrimFunc(parameters, calling(text, name, *parameters))
     symbol = name.replace("kernel", "routine")
     # With a calling convention, it keeps its parameters as they are.
-    attrs = {"global_symbol": symbol, "calling_conv": ir.CallingConv.C_PACKED_FUNC, "s_tir": True}
+    attrs = {"global_symbol": symbol, "calling_conv": _PACKED, "s_tir": True}
     return symbol, function.with_attr(attrs | SCHEDULED)

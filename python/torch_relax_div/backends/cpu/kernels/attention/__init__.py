@@ -4,7 +4,7 @@ from tvm import tirx
 
 from .....ir.scalar import ceil_div
 from ...graph.attention import Attention, is_step
-from ...graph.nodes import typical
+from ...graph.sizes import typical
 from ..kernel import Kernel
 from .step import Step
 from .tiles import Tiles

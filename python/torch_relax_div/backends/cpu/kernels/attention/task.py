@@ -27,7 +27,8 @@ from .....ir.scalar import (
 )
 from .....limits import TAME
 from ...graph.attention import Attention
-from ...graph.nodes import Node, is_unit, variables
+from ...graph.nodes import Node
+from ...graph.sizes import is_unit, variables
 from ...llvm.statements import prefetch
 from ..kernel import Kernel
 from ..nest import Vector, cover, outer_loops
