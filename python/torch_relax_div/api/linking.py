@@ -6,7 +6,7 @@ LLVM ends the process if it cannot write an object file, so it is given none on 
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -49,8 +49,10 @@ def _in_memory(stack: ExitStack) -> str:
     return f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
-def shared_library(executable: Any, target: Target, objects: Sequence[str] = ()) -> bytes:
-    """The files in `objects` hold kernels that the executable calls."""
+def shared_library(
+    executable: Any, target: Target, objects: Callable[[], list[str]] = list
+) -> bytes:
+    """`objects` is called last. It gives the files of other kernels that the executable calls."""
     if (linker := linker_for(target)) is None:
         tool = _cross_compiler(target) or "a C or C++ compiler"
         raise RuntimeError(f"saving for {triple_of(target)} needs {tool} on the path, to link")
@@ -60,10 +62,11 @@ def shared_library(executable: Any, target: Target, objects: Sequence[str] = ())
             (folder / name).symlink_to(_in_memory(stack))
         executable.export_library(
             library := _in_memory(stack),
-            addons=list(objects),
+            fcompile=lambda path, own, **rest: cc.create_shared(path, own + objects(), **rest),
             workspace_dir=folder,
             cc=linker,
-            options=["-Wl,--no-as-needed", "-lm"],
+            # Options come before the objects. A C++ compiler would add its own library too.
+            options=["-Wl,--no-as-needed", "-lm", "-Wl,--as-needed,--strip-debug"],
         )
         return Path(library).read_bytes()
 
@@ -116,7 +119,7 @@ class Parts(ExitStack):
             self._jobs[path] = self._threads.submit(job), job
 
     def library(self, module: tvm.IRModule) -> bytes:
-        """Of the lowered module. This thread takes the parts that no other has begun."""
+        """Of the lowered module."""
         kernels, rest = _kernels(module), module.clone()
         symbols = {name: str(f.attrs["global_symbol"]) for name, f in kernels.items()}
         for name, symbol in symbols.items():
@@ -126,10 +129,14 @@ class Parts(ExitStack):
             rest.update_func(name, relax.ExternFunc(symbols[name]))
         with unchecked():
             executable = relax.build(for_our_runtime(rest), self._target, relax_pipeline=None)
+        return shared_library(executable, self._target, self._finished)
+
+    def _finished(self) -> list[str]:
+        """This thread takes the parts that no other has begun."""
         for future, job in self._jobs.values():
             if future.cancel():
                 job()
         for future, _ in self._jobs.values():
             if not future.cancelled():
                 future.result()
-        return shared_library(executable, self._target, list(self._jobs))
+        return list(self._jobs)

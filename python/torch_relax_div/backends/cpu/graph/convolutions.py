@@ -72,26 +72,29 @@ def convolution(
         return list(map(tap, pixel, step, strides, dilation))
 
     def depthwise(image: Node, weight: Node, padding: list[int], dtype: str) -> Node:
-        direct = _direct(graph, image, weight, padding, source, shape, dtype)
+        kept = reordered(graph, weight, [*range(1, len(shape)), 0])
+        direct = _direct(image, kept, padding, source, shape, dtype)
         if window[-1] <= _LONGEST_UNROLLED_LINE and product(window) <= _LARGEST_WINDOW:
-            kept = direct.accesses[-1].operand
             direct.algorithm = Depthwise(image, kept, padding[: len(window)], strides, dilation)
         return graph.add(direct)
 
-    dots, unpadded = DotProduct.of(graph, image, weight, 0, dtype, any(padding)), [0] * len(padding)
-    if groups > 1 and is_unit(inputs) and is_unit(outputs):
+    is_depthwise, unpadded = groups > 1 and is_unit(inputs) and is_unit(outputs), [0] * len(padding)
+    has_dots = is_depthwise or groups == 1
+    dots = DotProduct.of(graph, image, weight, 0, dtype, any(padding)) if has_dots else None
+    if is_depthwise:
         if not dots or dots.dot.total != "int32":
             return depthwise(_staged(graph, image, unpadded), weight, padding, dtype)
         codes = dots.staged(image, *_padded_shape(image, padding), _channels_last(len(shape)))
         return dots.finished(depthwise(codes, dots.weight_codes(), unpadded, "int32"), 1)
-    if groups == 1 and dots:
+    if dots:
         return _by_dots(graph, dots, image, weight, padding, source, shape)
-    if groups == 1 and {*strides, *dilation} == {1} and winograd.suits(weight, shape):
-        image = _staged(graph, image, unpadded)
-        direct = _direct(graph, image, weight, padding, source, shape, dtype)
-        return graph.add(
-            winograd.with_transforms(graph, direct, image, weight, padding[: len(window)])
-        )
+    suits = groups == 1 and {*strides, *dilation} == {1} and winograd.suits(weight, shape)
+    if scales := suits and graph.once(
+        (weight, "scales"), lambda: winograd.scales_of(graph, weight)
+    ):
+        image, before = _staged(graph, image, unpadded), padding[: len(window)]
+        direct = _direct(image, weight, padding, source, shape, dtype)
+        return graph.add(winograd.with_transforms(graph, direct, image, weight, scales, before))
     staged = graph.once(
         (image, *padding),
         lambda: _staged(graph, image, padding, typical(image.shape[1]) <= _FEW_CHANNELS),
@@ -148,23 +151,16 @@ def _by_dots(
 
 
 def _direct(
-    graph: Graph,
-    image: Node,
-    weight: Node,
-    padding: list[int],
-    source: Any,
-    shape: list[Size],
-    dtype: str,
+    image: Node, weight: Node, padding: list[int], source: Any, shape: list[Size], dtype: str
 ) -> Reduce:
     """A depthwise or ungrouped convolution as a sum, with vectors along the output's channels."""
     is_depthwise = is_unit(weight.shape[1])
-    taps = reordered(graph, weight, [*range(1, len(shape)), 0])
     padded = Frame.of_number(image, *_padded_shape(image, padding))
 
     def factors(reader: Reader, at: list[Scalar], step: list[Scalar]) -> tuple[Scalar, Scalar]:
         channel, *window = step
         pixel = [at[0], at[1] if is_depthwise else channel, *source(at[2:], window)]
-        return padded.element(reader, pixel), reader.read(taps, [at[1], *step])
+        return padded.element(reader, pixel), reader.read(weight, [at[1], *step])
 
     name = "depthwise_conv" if is_depthwise else "conv"
     node = sum_of_products(name, shape, dtype, weight.shape[1:], factors)

@@ -49,7 +49,7 @@ class Winograd:
     packed: Node  # Of shape [4, 4, panels, taps * channels, tile.columns].
     tile: Tile
     uneven: Node
-    plain: Node  # The weight for the direct sum, with its outputs last in memory.
+    plain: Node  # The weight as it came, for the direct sum.
 
 
 @dataclass(eq=False)
@@ -71,12 +71,7 @@ def suits(weight: Node, shape: list[Size]) -> bool:
         return False
     tiles = typical(product(tiles_of(shape)[1:])) * typical(shape[0], 1) if len(shape) > 3 else 0
     is_faster = tiles >= _FEWEST_TILES and min(weight.shape[:2]) >= _FEWEST_CHANNELS
-    return (
-        is_faster
-        and weight.shape[-2:] == [3, 3]
-        and max(weight.shape[2:]) == 3
-        and _is_dense(weight)
-    )
+    return is_faster and weight.shape[-2:] == [3, 3] and max(weight.shape[2:]) == 3
 
 
 def _parts(weight: Node) -> tuple[torch.Tensor, ...]:
@@ -84,17 +79,13 @@ def _parts(weight: Node) -> tuple[torch.Tensor, ...]:
     return tensor_of(weight).flatten(2).split(ceil_div(1 << 18, product(weight.shape[1:])))
 
 
-def _channel_means(weight: Node) -> torch.Tensor:
-    """Of the magnitudes, for each input."""
+def scales_of(graph: Graph, weight: Node) -> Node | None:
+    """Each input's mean magnitude. None unless the weight is dense."""
     totals = reduce(add, (part.abs().sum(0) for part in _parts(weight)))
-    return totals.mean(1) / weight.shape[0]
-
-
-def _is_dense(weight: Node) -> bool:
-    """Whether each output reads most of its window, and cannot ignore all that is large."""
-    channels = _channel_means(weight)
+    channels = totals.mean(1) / weight.shape[0]
 
     def is_dense(part: torch.Tensor) -> bool:
+        """Whether each output reads most of its window, and cannot ignore all that is large."""
         sizes = (part.transpose(1, 2).contiguous().abs() / channels).nan_to_num()
         is_read = sizes >= sizes.mean((1, 2), keepdim=True) / 16
         is_ignored = sizes < sizes.amax(1, keepdim=True) * 2**-16
@@ -103,7 +94,9 @@ def _is_dense(weight: Node) -> bool:
             and is_ignored.float().sum((1, 2)).max() < _FEWEST_LARGE_VALUES - 1
         )
 
-    return bool(channels.isfinite().all()) and all(map(is_dense, _parts(weight)))
+    if channels.isfinite().all() and all(map(is_dense, _parts(weight))):
+        return graph.node(relax.const(channels.numpy()))
+    return None
 
 
 def tiles_of(shape: list[Size]) -> list[Size]:
@@ -129,10 +122,9 @@ def _fill_points(weights: np.ndarray, shape: list[int], memory: np.ndarray) -> N
 
 
 def _uneven_windows(
-    graph: Graph, image: Node, weight: Node, shape: list[Size], before: list[int]
+    graph: Graph, image: Node, scales: Node, window: list[int], shape: list[Size], before: list[int]
 ) -> Map:
     """For each pixel of the result, NaN if a few values outweigh its window, and otherwise 0."""
-    scales, window = graph.node(relax.const(_channel_means(weight).numpy())), weight.shape[2:]
     padded = [2, shape[0], *(n + k - 1 for n, k in zip(shape[2:], window))]
     both = graph.add(Magnitudes("magnitudes", padded, "float32", image, scales, before))
 
@@ -148,7 +140,7 @@ def _uneven_windows(
 
 
 def with_transforms(
-    graph: Graph, direct: Reduce, image: Node, weight: Node, before: list[int]
+    graph: Graph, direct: Reduce, image: Node, weight: Node, scales: Node, before: list[int]
 ) -> Reduce:
     """The `direct` sum is left for uneven windows, and for results that are not finite."""
     outputs, inputs, *taps = weight.shape[:-2]
@@ -160,8 +152,8 @@ def with_transforms(
         (weight, "winograd", tile.columns),
         lambda: graph.add(Packed("winograd", shape, "float32", fill)),
     )
-    uneven = _uneven_windows(graph, image, weight, direct.shape, before)
-    direct.algorithm = Winograd(image, before, weights, tile, uneven, direct.accesses[-1].operand)
+    uneven = _uneven_windows(graph, image, scales, weight.shape[2:], direct.shape, before)
+    direct.algorithm = Winograd(image, before, weights, tile, uneven, weight)
     direct.name = "winograd"
     direct.accesses += [Access(x, needs_memory=True) for x in (weights, uneven)]
     return direct

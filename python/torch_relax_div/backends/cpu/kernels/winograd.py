@@ -190,13 +190,13 @@ class _Convolution:
     def _add_directly(
         self, corner: list[Scalar], place: Scalar, start: Scalar, results: Scalar, valid: Size
     ) -> None:
-        """For the pixel at that `place` in the patch."""
+        """For the pixel at that `place` in the patch. The points have been used by now."""
         with self.code.loop(taps := self.depth // self.channels) as tap:
             self._fill_patch(corner, tap)
-        patches = load(self.patches, [place * self.channels])
-        weights = load(self.kernel.memory(self.parts.plain), [start])
-        sizes = map(index, (self.channels, self.node.shape[1], valid))
-        add_directly(self.kernel, patches, weights, results, *sizes, taps)
+        patches, window = load(self.patches, [place * self.channels]), load(self.points, [0])
+        weights = load(self.kernel.memory(self.parts.plain), [start * self.depth * 9])
+        sizes = map(index, (self.channels, valid))
+        add_directly(self.kernel, patches, window, weights, results, *sizes, taps)
 
     def _finish(self, corner: list[Scalar], number: Scalar, start: Scalar, valid: Size) -> None:
         code, kernel, node, first = self.code, self.kernel, self.node, number * self.width

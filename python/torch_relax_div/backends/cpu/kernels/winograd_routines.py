@@ -118,22 +118,30 @@ def transform_back(writer: Writer, sums: Buffer, fault: Buffer, columns: Size, p
 
 @routine
 def add_directly(
-    writer: Writer, patches: Buffer, weights: Buffer, results: Buffer, channels: Size,
-    outputs: Size, columns: Size, taps: int,
+    writer: Writer, patches: Buffer, window: Buffer, weights: Buffer, results: Buffer,
+    channels: Size, columns: Size, taps: int,
 ) -> None:  # fmt: skip
-    """One pixel's plain sum. Each of the `taps` along a volume's depth has a patch of 4x4."""
-    code, width, window = writer.code, 2 * writer.machine.lanes(), taps * 9
-    totals = code.scratch([width], "float32")
-    with code.loop(ceil_div(columns, width)) as run:
-        vector = Vector(code, width, run * width, columns - run * width)
-        with summed_in_blocks(code, totals, width, [channels, window]) as (block, locate):
+    """One pixel's plain sum. Each of the `taps` along a volume's depth has a patch of 4x4.
+
+    The `weights` lie as in torch. The `window` is room for the pixel's values in that order.
+    """
+    code, width, length = writer.code, 4 * writer.machine.lanes(), channels * taps * 9
+    with code.grid([taps * 9, channels]) as (step, channel):
+        place = ravel(unravel(step, [taps, 3, 3]), [taps, 4, 4])
+        code.store(window, [channel * taps * 9 + step], load(patches, [place * channels + channel]))
+    with code.loop(columns) as column:
+        totals, runs = code.scratch([width], "float32"), length // width
+
+        def add(vector: Vector) -> None:
+            with vector.lanes() as lane:
+                step = vector.start + lane
+                term = load(window, [step]) * load(weights, [column * length + step])
+                code.store(totals, [lane], load(totals, [lane]) + term)
+
+        with summed_in_blocks(code, totals, width, [runs]) as (block, locate):
             with Vector(code, width).lanes() as lane:
                 code.store(totals, [lane], _ZERO)
-            with code.grid(block) as at, vector.lanes() as lane:
-                channel, step = locate(at)
-                place = ravel(unravel(step, [taps, 3, 3]), [taps, 4, 4])
-                value = load(patches, [place * channels + channel])
-                weight = load(weights, [(channel * window + step) * outputs + vector.start + lane])
-                code.store(totals, [lane], load(totals, [lane]) + value * weight)
-        with vector.lanes() as lane:
-            code.store(results, [vector.start + lane], load(totals, [lane]))
+            with code.grid(block) as at:
+                add(Vector(code, width, locate(at)[0] * width))
+        add(Vector(code, width, runs * width, length % width))
+        code.store(results, [column], across_lanes(code, totals, tirx.Add))
