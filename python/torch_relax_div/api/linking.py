@@ -27,6 +27,7 @@ from ..runtime.processor import architecture
 _OBJECTS = ("lib0.o", "devc.o")  # What `export_library` writes: the kernels, and the rest.
 _FEWEST_KERNELS = 12  # That repay running the linker.
 _SMALLEST_PART = 4  # Kernels that repay an object file of their own.
+_SLOWER = 3  # About how many kernels are written while one is compiled.
 
 
 def triple_of(target: Target) -> str:
@@ -94,8 +95,8 @@ class Parts(ExitStack):
 
     def __init__(self, target: Target):
         super().__init__()
-        self._target = target
-        self._threads = ThreadPoolExecutor(max(torch.get_num_threads() - 1, 1))
+        self._target, self._helpers = target, max(torch.get_num_threads() - 1, 1)
+        self._threads = ThreadPoolExecutor(self._helpers)
         self._names: set[str] = set()
         self._waiting: dict[str, tirx.PrimFunc] = {}
         self._jobs: dict[str, tuple[Future[None], Callable[[], None]]] = {}  # By object file.
@@ -108,15 +109,20 @@ class Parts(ExitStack):
         if name not in self._names:
             self._names.add(name)
             self._waiting[name] = kernel
-        if len(self._names) >= _FEWEST_KERNELS:
+        started = len(self._names) - len(self._waiting)
+        if len(self._names) >= max(_FEWEST_KERNELS, started * _SLOWER / self._helpers):
             self._start()
 
-    def _start(self) -> None:
-        """Small parts share the work evenly. They grow, since each keeps a file open."""
-        while len(self._waiting) >= (count := _SMALLEST_PART + len(self._jobs) // 8):
-            part = {name: self._waiting.pop(name) for name in list(self._waiting)[:count]}
-            job = partial(_write_object, self._target, part, path := _in_memory(self))
-            self._jobs[path] = self._threads.submit(job), job
+    def _start(self) -> bool:
+        """Each part costs time and an open file. The last are small, to share the work evenly."""
+        fewest = _SMALLEST_PART + len(self._jobs) // 8
+        if len(self._waiting) < fewest:
+            return False
+        names = list(self._waiting)[: max(fewest, len(self._waiting) // (self._helpers + 2))]
+        part = {name: self._waiting.pop(name) for name in names}
+        job = partial(_write_object, self._target, part, path := _in_memory(self))
+        self._jobs[path] = self._threads.submit(job), job
+        return True
 
     def library(self, module: tvm.IRModule) -> bytes:
         """Of the lowered module."""
@@ -124,7 +130,8 @@ class Parts(ExitStack):
         symbols = {name: str(f.attrs["global_symbol"]) for name, f in kernels.items()}
         for name, symbol in symbols.items():
             self.add(symbol, kernels[name])
-        self._start()
+        while self._start():
+            pass
         for name in (x for x in symbols if symbols[x] not in self._waiting):
             rest.update_func(name, relax.ExternFunc(symbols[name]))
         with unchecked():

@@ -176,12 +176,25 @@ def _takes_vector_kernel(x: torch.Tensor, size: list[Any]) -> Any:
     return is_channels_last or (x.ndim == 4 and sum(size) <= 128)
 
 
+def _whole_factor(inputs: Any, outputs: Any, scale: float | None) -> int | None:
+    """A power of two by which a length grows. Then no position is rounded, in any kernel."""
+    if not (isinstance(inputs, int) and isinstance(outputs, int) and 0 < inputs <= outputs < 2**22):
+        return None
+    factor, rest = divmod(outputs, inputs)
+    return factor if not rest and factor.bit_count() == 1 and scale in (None, factor) else None
+
+
 def _nearest(
     x: torch.Tensor, size: list[Any], scales: list[float | None], *, exact: bool
 ) -> torch.Tensor:
     def holds(condition: Any) -> torch.Tensor:
         return x.new_full((), condition, dtype=torch.bool)
 
+    factors = list(map(_whole_factor, x.shape[2:], size, scales))
+    if all(factors):
+        pairs = [n for pair in zip(x.shape[2:], factors) for n in pair]
+        apart = x.reshape(*x.shape[:2], *(n for length in x.shape[2:] for n in (length, 1)))
+        return apart.expand(*x.shape[:2], *pairs).reshape(*x.shape[:2], *size)
     is_vector, result = holds(_takes_vector_kernel(x, size)), x
     for axis, (inputs, outputs, scale) in enumerate(zip(x.shape[2:], size, scales), 2):
         steps = torch.arange(outputs, device=x.device)
