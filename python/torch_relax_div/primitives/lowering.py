@@ -220,7 +220,8 @@ def _with_plain_arguments(e: Lowering, call: Any) -> Any:
         field = whole.fields[item.index]
         return field if _reaches(field, x) and _reaches(field, item.tuple_value) else x
 
-    return relax.Call(call.op, list(map(plain, call.args)), call.attrs)
+    arguments = list(map(plain, call.args))  # A new call's type would be inferred again.
+    return call if arguments == list(call.args) else relax.Call(call.op, arguments, call.attrs)
 
 
 def _legalize(builder: relax.BlockBuilder, call: Any) -> Any:

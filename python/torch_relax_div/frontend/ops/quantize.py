@@ -20,6 +20,7 @@ from ._prelude import (
     is_tensor,
     numel_of,
 )
+from .selection import clamp
 
 quantized = torch.ops.quantized_decomposed
 _FARTHEST_ZERO = 255  # Integer kernels add up 32,768 products of such differences in an int32.
@@ -45,6 +46,22 @@ def _codes(steps: torch.Tensor, low: int, high: int, dtype: torch.dtype) -> torc
     """A cast straight to bytes would go through int64, which is slow."""
     codes = steps.clamp(low, high)
     return (codes.int() if dtype in (torch.int8, torch.uint8) else codes).to(dtype)
+
+
+@converter(quantized.quantize_per_tensor.default)
+def quantize_by_numbers(
+    t: Translator, x: Tensor, scale: float, zero: int, low: int, high: int, dtype: torch.dtype
+) -> Tensor:
+    """They become tensors with an axis, so that layers that differ in them share a kernel."""
+    is_known = all(isinstance(n, int | float) for n in (scale, zero, low, high))
+    if not (is_known and scale and x.ty.ndim and dtype in (torch.int8, torch.uint8)):
+        raise Unsupported("this needs an axis, a fixed scale and bytes")
+    inverse, shift = (
+        t.weight(torch.tensor([n], dtype=torch.float32, device="cpu")) for n in (1.0 / scale, zero)
+    )
+    steps = t.emit(R.round(t.binary(R.multiply, t.cast(x, torch.float32), inverse)))
+    codes = clamp(t, t.binary(R.add, steps, shift) if zero else steps, low, high)
+    return t.cast(t.cast(codes, torch.int32), dtype)
 
 
 @decomposition(quantized.quantize_per_tensor.default, quantized.quantize_per_tensor.tensor)

@@ -26,7 +26,7 @@ _FEWEST_FLUSHED = 1 << 12  # Weights. Eager too takes subnormals for 0, except i
 class _Narrow:
     """An operand as `(codes - zero) * scale`."""
 
-    shape: list[Size]
+    node: Node
     codes: Node
     read: Callable[[Reader, list[Scalar]], Scalar]  # A code, by the operand's position.
     is_in_order: bool  # Whether that is the code's own position.
@@ -60,7 +60,7 @@ def _narrow(graph: Graph, node: Node, channel: int | None) -> _Narrow | None:
     def read(reader: Reader, position: list[Scalar]) -> Scalar:
         return reader.read(codes, [substitute(i, dict(zip(axes, position))) for i in at])
 
-    return _Narrow(node.shape, codes, read, source is node, zero, scale)
+    return _Narrow(node, codes, read, source is node, zero, scale)
 
 
 def _is_quantized(weight: Node) -> bool:
@@ -175,12 +175,12 @@ class DotProduct:
         return self._graph.once((right, width, dot), make)
 
     def weight_codes(self) -> Node:
-        codes = Map("codes", self._right.shape, self._right.codes.dtype, self._right.read)
+        codes = Map("codes", self._right.node.shape, self._right.codes.dtype, self._right.read)
         return self._graph.add(codes)
 
     def _weight_sums(self) -> Node:
         """Of each channel's codes."""
-        shape, axis = self._right.shape, self._channel
+        shape, axis = self._right.node.shape, self._channel
 
         def code(reader: Reader, at: list[Scalar]) -> Scalar:
             position = [*at[1 : axis + 1], at[0], *at[axis + 1 :]]
@@ -206,7 +206,8 @@ class DotProduct:
             return reader.read(left.scale, []) * reader.read(right.scale, at[:rank])
 
         rank = len(right.scale.shape) if right.scale else 0
-        weights: Any = is_offset and self._weight_sums()
+        key = right.node, self._channel, "sums"
+        weights: Any = is_offset and self._graph.once(key, self._weight_sums)
         offsets = by_channel(sums.dtype, offset) if is_offset else None
         scales = left.scale and right.scale and by_channel("float32", scale)
 

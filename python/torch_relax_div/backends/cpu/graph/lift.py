@@ -25,7 +25,7 @@ from .builder import Graph
 from .convolutions import convolution
 from .fourier import fourier, suits_vectors
 from .joins import MOST_JOINED, concatenation
-from .nodes import Map, Node, Reader, Reduce
+from .nodes import Map, Node, Reader, Reduce, Source
 from .padding import is_plain_padding, pad
 from .pooling import is_plain_pooling, max_pool
 from .products import ACCUMULATORS, matmul
@@ -179,6 +179,8 @@ class Lifter(Graph):
         node = self.once(key, partial(self._stages, callee, operands, sizes, shape_of(result)))
         if isinstance(tag := tag_of(function), Dequantize):
             self.dequantized[node] = read[0], read[1], read[2], tag.axis
+            if isinstance(scale := read[1], Source):
+                scale.number = None  # Layers that differ only in it share a kernel.
         return node
 
     def _stages(

@@ -58,9 +58,9 @@ class Source(Node):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.is_constant = isinstance(self.expression, ir.GenericConst)
-        # A float or a zero is written into kernels. Layers that differ in an index share theirs.
+        # A 0-d float or zero is written into kernels. Layers that differ in an index share theirs.
         self.number: Scalar = None
-        if self.is_constant and self.numel == 1:
+        if self.is_constant and not self.shape:
             if self.dtype in ("float32", "float64"):
                 self.number = tirx.FloatImm(self.dtype, self.expression.value.numpy().item())
             elif "int" in self.dtype and not self.expression.value.numpy().item():
