@@ -87,3 +87,9 @@ def test_composite_operators():
     for layer in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu):
         assert torch._C.DispatchKey.CompositeImplicitAutograd in layer.input.py_kernels
         assert isinstance(layer.input._dispatch_cache, dict)
+
+
+def test_a_variable_hashes_as_its_address():
+    """`free_scalars` tells variables apart by that alone."""
+    x = tvm.tirx.Var("x", "int64")
+    assert hash(x) == hash((x + 1).a) == x.__chandle__()

@@ -50,3 +50,10 @@ def test_no_modules_import_each_other_in_a_circle():
 def test_the_back_ends_do_not_know_each_other():
     for name in (x for x in MODULES if x[0] == "backends" and len(x) > 2):
         assert {x[1] for x in imports(name) if x[0] == "backends" and len(x) > 2} <= {name[1]}
+
+
+def test_rules_read_constants_only_through_their_lowering():
+    """Or a later call with other constants would be given the same kernels."""
+    rules = [path for name, path in MODULES.items() if name[0] in ("primitives", "backends")]
+    readers = [x.name for x in rules if "constant_value" in x.read_text(encoding="utf-8")]
+    assert readers == ["lowering.py"]

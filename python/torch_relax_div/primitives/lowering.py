@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -51,16 +50,14 @@ def _reaches(source: Tensor, x: Tensor) -> bool:
     return isinstance(x, relax.DataflowVar) or not isinstance(source, relax.DataflowVar)
 
 
-def _form(x: Any, tensors: list[Tensor]) -> Any:
-    """What every rule may know of an argument. Its `tensors` are listed, each once."""
+def _form(x: Any, tensors: dict[Tensor, int]) -> Any:
+    """What every rule may know of an argument. Its `tensors` are numbered."""
     if isinstance(x, relax.Tuple):
         return [_form(field, tensors) for field in x.fields]
     if not is_tensor(x):
         return x
-    if x not in set(tensors):
-        tensors.append(x)
-    is_constant = isinstance(x, ir.GenericConst)
-    return [x if is_constant and not x.ty.ndim else x.ty, is_constant, tensors.index(x)]
+    is_constant, number = isinstance(x, ir.GenericConst), tensors.setdefault(x, len(tensors))
+    return [x if is_constant and not x.ty.ndim else x.ty, is_constant, number]
 
 
 def _is_kept(binding: Any, call: Any) -> bool:
@@ -91,12 +88,13 @@ class Lowering(GuardedEmitter):
     def emit(self, expression: Any) -> Tensor:
         if not (isinstance(expression, ir.Call) and expression.op in _RULES):
             return super().emit(expression)
-        call, tensors, looks = self.block_builder.normalize(expression), list[Any](), self._looks
+        call, looks = self.block_builder.normalize(expression), self._looks
         if self.traits.fuses:  # Then every kernel depends on those before it.
             return self._lowered(call)
+        tensors: dict[Tensor, int] = {}
         key = tvm_ffi.StructuralKey([call.op, call.attrs, [_form(x, tensors) for x in call.args]])
         if earlier := self.traits.lowered.get(key):
-            return self._again(tensors, *earlier)
+            return self._again(dict(zip(earlier[0], tensors)), *earlier[1:])
         with _recorded(self.block_builder) as bindings:
             result = self._lowered(call)
         for binding in bindings:
@@ -112,16 +110,13 @@ class Lowering(GuardedEmitter):
                 return result
         return self.stock(call)
 
-    def _again(
-        self, tensors: list[Tensor], earlier: list[Tensor], bindings: list[Any], result: Any
-    ) -> Tensor:
-        same = dict(zip(earlier, tensors))
-        moved = partial(
-            rewrite, node_type=(ir.Var, ir.GenericConst), change=lambda x: same.get(x, x)
-        )
+    def _again(self, same: dict[Any, Any], bindings: list[Any], result: Any) -> Tensor:
+        def moved(value: Any) -> Any:
+            return rewrite(value, (ir.Var, ir.GenericConst), lambda x: same.get(x, x))
+
         for binding in bindings:
             same[binding.var] = self.block_builder.emit(moved(binding.value))
-        return same[result] if result in same else moved(result)
+        return moved(result)
 
     def contents(self, x: Tensor) -> torch.Tensor | None:
         """Of a constant."""

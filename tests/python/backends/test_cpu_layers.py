@@ -134,6 +134,34 @@ def test_winograd(layer, shape, target):
         assert_like_eager(run, model, [case])
 
 
+IMAGES = {
+    "part of a pixel": lambda x, y: y[:, 3:43],
+    "repeated pixels": lambda x, y: F.interpolate(y[:, :40], scale_factor=2),
+    "every other channel": lambda x, y: y[:, ::2],
+    "one line": lambda x, y: y[:, :40].flatten(2)[:, :, None],
+    "a result": lambda x, y: x,
+    "a constant": lambda x, y: torch.arange(40 * 64.0).reshape(1, 8, 8, 40).sin().movedim(3, 1),
+}
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_winograd_reads_any_image(name):
+    first, second, layer = nn.Conv2d(3, 40, 1), nn.Conv2d(3, 80, 1), nn.Conv2d(40, 70, 3, padding=1)
+
+    def function(x):
+        return (y := first(x)), layer(IMAGES[name](y, second(x))) + x.mean()
+
+    x = torch.randn(2, 3, 9, 10)
+    spiked = x.index_put((torch.tensor(1), *torch.tensor([[2], [0], [9]])), torch.tensor(math.inf))
+    assert any("winograd" in x for x in called_kernels(function, x)) != (name == "a constant")
+    check(function, x, builds=["tuned"], others=[[spiked]])
+
+
+def test_winograd_adds_up_many_channels_in_blocks():
+    layer, x = nn.Conv3d(400, 16, 3, padding=1), torch.rand(1, 400, 2, 6, 6)
+    check(layer, x, builds=["tuned"], others=[[x * (torch.rand(x.shape) < 0.001)]])
+
+
 def test_a_recurrent_layer_at_each_width(target):
     layer = nn.LSTM(5, 70)
     for x in (torch.randn(3, 1, 5), torch.randn(3, 9, 5)):

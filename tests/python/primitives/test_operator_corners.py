@@ -209,7 +209,7 @@ def test_smooth_interpolation(mode, align_corners, antialias):
 def test_nearest_interpolation_picks_eagers_pixels(mode):
     def program(*images):
         sizes = [{"size": n} for n in (3, 7, 14, 41, 82)] + [
-            {"scale_factor": s} for s in (0.6, 1.05, 1.3, 2.05, 3)
+            {"scale_factor": s} for s in (0.6, 1, 1.05, 1.3, 2, 2.05, 3, 4)
         ]
         return [F.interpolate(x, mode=mode, **size) for x in images for size in sizes]
 
@@ -378,3 +378,24 @@ def test_resizing_by_area(dtype):
 
     shapes, others = [{2: Dim.AUTO, 3: Dim.AUTO}], [[image(98, 6)], [image(10, 7)]]
     check(resized, image(12, 31), dynamic_shapes=shapes, others=others)
+
+
+def test_a_negative_zero_that_is_given_as_an_argument_keeps_its_sign():
+    def program(x, at):
+        results = [
+            F.pad(x, (1, 1), value=-0.0),
+            torch.constant_pad_nd(x, (-1, 1), -0.0),
+            torch.nn.utils.rnn.pad_sequence([x[0], x[1, :1]], padding_value=-0.0),
+            x.nan_to_num(-0.0, -0.0, -0.0),
+            x.masked_fill(x > 0, -0.0),
+            x.index_fill(0, at, -0.0),
+            x.scatter(0, at[None], -0.0),
+            x.clone().fill_diagonal_(-0.0),
+            F.threshold(x, 5, -0.0),
+            torch.where(x > 0, x, -0.0),
+            torch.full_like(x, -0.0),
+        ]
+        return [1 / result for result in results]
+
+    x = torch.tensor([[nan, 1, -2], [inf, -inf, 3]])
+    check(program, x, torch.tensor([1]), exact=True)

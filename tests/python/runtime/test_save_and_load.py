@@ -2,6 +2,7 @@ import copy
 import json
 import os
 import pickle
+import re
 import stat
 import subprocess
 import sys
@@ -261,3 +262,10 @@ def test_a_copy_has_a_state_of_its_own(duplicate):
     assert (run.state["calls"], other.state["calls"]) == (1, 2)
     other.reset_state()
     assert other.state["calls"] == 0
+
+
+def test_the_kernels_need_only_the_c_library(tmp_path):
+    run = trd.compile(torch.lgamma, (torch.ones(3),))
+    (path := tmp_path / "kernels.so").write_bytes(run._build.library())
+    dynamic = subprocess.check_output(["readelf", "-d", path], text=True)
+    assert {"libm"} <= set(re.findall(r"\[(lib.*?)\.so", dynamic)) <= {"libc", "libm"}

@@ -335,7 +335,7 @@ def constant_pad(t: Translator, x: Tensor, widths: list[Size], value: Operand) -
 def pad(t: Translator, x: Tensor, widths: list[Size], mode: str, value: float | None) -> Tensor:
     if mode != "constant":
         raise Unsupported(f"{mode} padding cannot be decomposed")
-    return constant_pad(t, x, widths, value or 0)
+    return constant_pad(t, x, widths, 0 if value is None else value)
 
 
 def _overwrite(t: Translator, x: Tensor, new: Tensor, axis: int, start: Size, step: Size) -> Tensor:
