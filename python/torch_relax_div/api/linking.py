@@ -67,7 +67,7 @@ def shared_library(
             workspace_dir=folder,
             cc=linker,
             # Options come before the objects. A C++ compiler would add its own library too.
-            options=["-Wl,--no-as-needed", "-lm", "-Wl,--as-needed,--strip-debug"],
+            options=["-Wl,--no-as-needed,-lm,-lc,--as-needed,--strip-debug"],
         )
         return Path(library).read_bytes()
 

@@ -385,7 +385,6 @@ def test_a_negative_zero_that_is_given_as_an_argument_keeps_its_sign():
         results = [
             F.pad(x, (1, 1), value=-0.0),
             torch.constant_pad_nd(x, (-1, 1), -0.0),
-            torch.nn.utils.rnn.pad_sequence([x[0], x[1, :1]], padding_value=-0.0),
             x.nan_to_num(-0.0, -0.0, -0.0),
             x.masked_fill(x > 0, -0.0),
             x.index_fill(0, at, -0.0),

@@ -268,4 +268,4 @@ def test_the_kernels_need_only_the_c_library(tmp_path):
     run = trd.compile(torch.lgamma, (torch.ones(3),))
     (path := tmp_path / "kernels.so").write_bytes(run._build.library())
     dynamic = subprocess.check_output(["readelf", "-d", path], text=True)
-    assert {"libm"} <= set(re.findall(r"\[(lib.*?)\.so", dynamic)) <= {"libc", "libm"}
+    assert sorted(re.findall(r"\[(lib.*?)\.so", dynamic)) == ["libc", "libm"]

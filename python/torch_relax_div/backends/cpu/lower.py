@@ -77,7 +77,7 @@ class _Lowering:
         self.builder = relax.BlockBuilder(module.clone())
         self._parsed: dict[Any, Any] = {}
         self._widths: dict[Any, int] = {}
-        self._written: dict[Any, tuple[Call, dict[Node, int]]] = {}  # By their descriptions.
+        self._written: dict[Any, tuple[Call, list[Node]]] = {}  # By their descriptions.
         self._callees: dict[tirx.PrimFunc, ir.GlobalVar] = {}
 
     def sequence(self, body: Any) -> Any:

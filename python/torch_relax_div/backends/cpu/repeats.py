@@ -16,8 +16,10 @@ class Description:
 
     def __init__(self, group: Group, plan: Plan):
         self._plan, self._own = plan, {*group.row_axes, *group.flags}
-        self.nodes: dict[Node, int] = {}
-        self.key = self._of([*group.row_axes.items(), group.flags])
+        self.nodes: list[Node] = []
+        self._numbers: dict[Node, int] = {}
+        own = self._of([*group.row_axes.items(), group.flags])
+        self.key = own, *map(self._node, self.nodes)  # The list grows as operands are met.
 
     def _of(self, x: Any) -> Any:
         """What it does not know, such as a closure, equals only itself."""
@@ -26,7 +28,10 @@ class Description:
         if isinstance(x, list | tuple):
             return tuple(map(self._of, x))
         if isinstance(x, Node):
-            return self.nodes[x] if x in self.nodes else self._node(x)
+            if x not in self._numbers:
+                self._numbers[x] = len(self.nodes)
+                self.nodes.append(x)
+            return self._numbers[x]
         if isinstance(x, ir.Expr | float):
             return tvm_ffi.StructuralKey(x)
         return self._fields(x) if is_dataclass(x) and not isinstance(x, type) else x
@@ -36,7 +41,7 @@ class Description:
         return type(x), self._of(parts)
 
     def _node(self, node: Node) -> Any:
-        plan, self.nodes[node] = self._plan, len(self.nodes)
+        plan = self._plan
         layout = self._of(node.shape), node.dtype, tuple(node.order), node.is_constant
         if isinstance(node, Source):
             return layout, self._of(node.number)

@@ -32,7 +32,7 @@ def silu(t: Translator, x: Tensor) -> Tensor:
 
 @converter(aten.hardsigmoid.default, aten.hardswish.default)
 def hard_gate(t: Translator, x: Tensor) -> Tensor:
-    """Tracing torch's decomposition for each layer takes a tenth of a MobileNet's compile."""
+    """Tracing torch's decomposition for each layer would slow a MobileNet's compile."""
     if dtype_of(x) not in (torch.float32, torch.float64):
         raise Unsupported("only the decomposition widens its operand")
     gate = t.emit(R.clip(t.binary(R.add, x, 3), 0.0, 6.0))
