@@ -59,7 +59,7 @@ def _built(
 ) -> Build:
     host, library = _host(target), None
     step("generating kernels")
-    with Parts(target) as parts:
+    with Parts(target, is_kept) as parts:
         pipeline = (
             as_pass(cpu.phases(target, False, parts.add), target, None)
             if can_link

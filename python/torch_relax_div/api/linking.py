@@ -93,8 +93,10 @@ def has_many_kernels(module: tvm.IRModule) -> bool:
 class Parts(ExitStack):
     """Compiles a CPU's kernels on other threads, while the pipeline is still writing more."""
 
-    def __init__(self, target: Target):
+    def __init__(self, target: Target, is_wanted: bool):
+        """Unless a library `is_wanted` anyway, it waits for enough kernels to repay linking."""
         super().__init__()
+        self._fewest = 0 if is_wanted else _FEWEST_KERNELS
         self._target, self._helpers = target, max(torch.get_num_threads() - 1, 1)
         self._threads = ThreadPoolExecutor(self._helpers)
         self._names: set[str] = set()
@@ -110,7 +112,7 @@ class Parts(ExitStack):
             self._names.add(name)
             self._waiting[name] = kernel
         started = len(self._names) - len(self._waiting)
-        if len(self._names) >= max(_FEWEST_KERNELS, started * _SLOWER / self._helpers):
+        if len(self._names) >= max(self._fewest, started * _SLOWER / self._helpers):
             self._start()
 
     def _start(self) -> bool:
