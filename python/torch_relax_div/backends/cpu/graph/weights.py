@@ -72,11 +72,15 @@ class NarrowWeight:
     value: Callable[[Scalar, list[Scalar]], Scalar]  # Of a code and the parameters.
     scale: Callable[[list[Scalar]], Scalar] | None = None  # A factor that `value` leaves out.
 
+    @property
+    def _given(self) -> list[Scalar]:
+        """A variable for each parameter."""
+        return [stand_in("given", n, value_dtype(x.dtype)) for n, x in enumerate(self.parameters)]
+
     def meaning(self) -> list[Any]:
         form, word = self.format, stand_in("word", 0, value_dtype(self.words.dtype))
-        given = [stand_in("given", n, value_dtype(x.dtype)) for n, x in enumerate(self.parameters)]
-        values = [self.value(form.decode(word, n), given) for n in range(form.steps)]
-        scale = self.scale and self.scale(given)
+        values = [self.value(form.decode(word, n), self._given) for n in range(form.steps)]
+        scale = self.scale and self.scale(self._given)
         return [self.words, self.parameters, self.group, form.raised, values, scale]
 
     @property
@@ -84,10 +88,9 @@ class NarrowWeight:
         """Whether the format has that way, and the value of each of its codes is that code."""
         if not (self.format.raised and self.scale):
             return False
-        unknown = [tirx.Var("given", value_dtype(x.dtype)) for x in self.parameters]
         analyzer = sym.Analyzer()
         values = {
-            n: analyzer.simplify(self.value(literal(n, "int32"), unknown)) for n in range(-8, 8)
+            n: analyzer.simplify(self.value(literal(n, "int32"), self._given)) for n in range(-8, 8)
         }
         return all(isinstance(x, tirx.FloatImm) and x.value == n for n, x in values.items())
 
